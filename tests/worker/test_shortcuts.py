@@ -1,5 +1,7 @@
 """What makes tracing quick must change no row, line or byte of a trace."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torchvision
@@ -49,6 +51,54 @@ class Edited(nn.Module):
         return self.second(self.first(x)).repeat(int(self.second.weight[0]), int(self.first.weight[0]))
 
 
+class Twins(nn.Module):
+    """Equal layers of torch's, each of which something makes run differently from the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv1d(64, 64, 3, padding=1) for _ in range(8))
+        _, hooked, normed, replaced, reflecting, unbiased, tied, _ = self.layers
+        hooked.register_forward_hook(lambda *call: call[2] * 2)
+        nn.utils.parametrizations.weight_norm(normed)
+        replaced._conv_forward = lambda x, *_: x + 1
+        reflecting.padding_mode = "reflect"
+        unbiased.bias = None
+        tied.weight = self.layers[0].weight
+        self.norm, self.drop, self.relu = nn.BatchNorm1d(64), nn.Dropout(), nn.ReLU()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        for training in (False, False, True, True, False):
+            self.relu.inplace = training
+            x = self.relu(self.drop.train(training)(self.norm.train(training)(x)))
+        first = self.layers[0]
+        with mock.patch.object(F, "conv1d", lambda x, *rest: torch.conv1d(x * 2, *rest)):
+            x = first(x)
+        with mock.patch.object(nn.Conv1d, "_conv_forward", lambda layer, x, *_: x * 3):
+            x = first(x)
+        with nn.modules.module.register_module_forward_hook(lambda *call: call[2] + 1), Doubling():
+            x = first(x)
+        with Doubling():
+            x = first(x)
+        return first(x), first(torch.cat([x, x])[:2]), first(input=x), first.forward(x)
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 2 if func is torch.conv1d else result
+
+
+class Types(nn.Module):
+    """Results of each kind of layout and type, and casts that do nothing."""
+
+    def forward(self, x):
+        kinds = torch.float32, torch.bfloat16, torch.bool, torch.uint8, torch.float8_e4m3fn, torch.complex64
+        results = [x.t().to(kind).contiguous().to(kind) for kind in kinds * 2]
+        return results, x.to(x.dtype, copy=True), x.sum(), x.sum(), x[:0] * 2, x[:0] * 2, x.max(0), x.max(0)
+
+
 def generator():
     """The bias is not cancelled, since a view lies between it and the norm."""
     layers = nn.Linear(8, 32 * 4096), nn.Unflatten(1, (32, 64, 64)), nn.BatchNorm2d(32), nn.Flatten()
@@ -67,6 +117,8 @@ MODELS = {
     "generator": generator,
     "alike": lambda: (Alike(), torch.randn(128, 2, 256)),
     "edited": lambda: (Edited(), torch.randn(4, 8)),
+    "twins": lambda: (Twins(), torch.randn(2, 64, 300)),
+    "types": lambda: (Types(), torch.randn(1500, 1000, requires_grad=True)),
 }
 
 
@@ -106,3 +158,17 @@ def test_a_change_to_how_torch_builds_a_layer_counts_though_the_layer_is_known(c
         for line in ("pass", "nn.Linear.reset_parameters = with_gain")
     )
     assert (plain, changed) == (2 * 64 * 64, 2 * (64 * 64 + 7))
+
+
+def test_a_padding_that_is_no_integer_fails_though_an_equal_one_is_known(check):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.right, self.wrong = (nn.Conv2d(8, 8, 3, padding=p) for p in (1, (3 - 1) / 2))
+
+            def forward(self, x):
+                x = self.right(self.right(x))
+                return self.wrong(x)  #= error: float
+    """
+    check(source, "Net()", "1x8x64x64")

@@ -12,6 +12,8 @@ from torch.utils._device import DeviceContext
 
 from floplens.worker.patching import patch
 
+_CPU = torch.device("cpu")
+
 Redirect = Callable[[Any, torch.device, Any, dict[str, Any]], Any]
 
 
@@ -41,11 +43,12 @@ REDIRECTS: dict[Any, Redirect] = {
 
 
 def _instead_of(named: Any, device: torch.device) -> Any:
-    return named if named is None or str(named).startswith("cpu") else device
+    return named if named is None or named == _CPU or str(named).startswith("cpu") else device
 
 
 def redirected(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+    kwargs = dict(kwargs)
+    kwargs.pop("pin_memory", None)
     if "device" in kwargs:
         kwargs["device"] = _instead_of(kwargs["device"], device)
     return kwargs

@@ -13,6 +13,7 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _C._construct_storage_from_data_pointer
+from_capsule: Callable[[object], torch.Tensor] = _C._from_dlpack
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -21,6 +22,10 @@ without_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 FALLTHROUGH: Any = torch.library.fallthrough_kernel
+_is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled
+_dispatch_mode_count, _function_mode_count = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+_default_dtype = _C.get_default_dtype
+_module = torch.nn.modules.module
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -39,31 +44,51 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def surroundings() -> tuple[object, ...]:
+def surroundings(attends: bool = False) -> tuple[object, ...]:
     """What decides, beside its arguments, which operators a function of torch's runs."""
     return (
-        _C._is_any_autocast_enabled() or transforms_active() or forward_ad._current_level >= 0,
-        _C._len_torch_dispatch_stack(),
-        _C.get_default_dtype(),
-        _C.is_inference_mode_enabled(),
-        _C._get_flash_sdp_enabled(),
-        _C._get_mem_efficient_sdp_enabled(),
-        _C._get_cudnn_sdp_enabled(),
+        _is_autocasting() or transforms_active() or forward_ad._current_level >= 0,
+        _dispatch_mode_count(),
+        _default_dtype(),
+        _is_inference_mode(),
+        attends
+        and (_C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()),
     )
 
 
 def is_plain() -> bool:
     """Whether no autocast, transform or further dispatch mode stands between a function and its operators."""
-    return not surroundings()[0] and _C._len_torch_dispatch_stack() == 1 and is_tracing()
+    return not surroundings()[0] and _dispatch_mode_count() == 1 and is_tracing()
 
 
 def has_registration_hooks() -> bool:
-    module = torch.nn.modules.module
     return bool(
-        module._global_parameter_registration_hooks
-        or module._global_buffer_registration_hooks
-        or module._global_module_registration_hooks
+        _module._global_parameter_registration_hooks
+        or _module._global_buffer_registration_hooks
+        or _module._global_module_registration_hooks
     )
+
+
+def calls_forward_plainly(attributes: dict[str, Any]) -> bool:
+    """Whether the layer with this `__dict__` has no hooks, and one function mode alone sees what it calls."""
+    return (
+        not (
+            attributes["_forward_hooks"]
+            or attributes["_forward_pre_hooks"]
+            or attributes["_backward_hooks"]
+            or attributes["_backward_pre_hooks"]
+            or _module._global_forward_hooks
+            or _module._global_forward_pre_hooks
+            or _module._global_backward_hooks
+            or _module._global_backward_pre_hooks
+        )
+        and _function_mode_count() == 1
+        and function_modes_on()
+    )
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, True)
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,4 +147,4 @@ def run_backward(loss: torch.Tensor) -> None:
 def is_tracing() -> bool:
     """Whether an operator called now would reach a dispatch mode."""
     excluded = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
-    return bool(_C._len_torch_dispatch_stack()) and not excluded
+    return bool(_dispatch_mode_count()) and not excluded

@@ -5,6 +5,7 @@ have nothing to fill, and in `Module.__setattr__`.
 """
 
 import functools
+import marshal
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from floplens.worker import private
 from floplens.worker.patching import patch
 from floplens.worker.tracing import hooks, phantom, plans, purity
 from floplens.worker.tracing.ledger import Ledger
-from floplens.worker.tracing.simulation import SMALL, current
+from floplens.worker.tracing.simulation import current
 
 LAYERS = "Linear Conv1d Conv2d Conv3d BatchNorm1d BatchNorm2d BatchNorm3d LayerNorm GroupNorm RMSNorm".split()
 _PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device))
@@ -30,9 +31,7 @@ class Part(NamedTuple):
 
     table: str
     name: str
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
+    layout: phantom.Layout
     nbytes: int
     state: int
     fill: float | None
@@ -41,13 +40,21 @@ class Part(NamedTuple):
 
 class Blueprint(NamedTuple):
     attributes: dict[str, Any]
-    containers: list[tuple[str, Any]]
-    """The attributes of which each layer needs a copy."""
+    containers: list[tuple[str, Callable[[], Any]]]
+    """The attributes of which each layer needs its own, and what makes one."""
     parts: list[Part]
 
 
 def _is_plain(value: object) -> bool:
     return type(value) in _PLAIN or (type(value) in (tuple, list) and all(map(_is_plain, value)))  # type: ignore[call-overload]
+
+
+def _spelled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | str:
+    """Empty unless all are plain."""
+    try:
+        return marshal.dumps((args, kwargs), 2)
+    except ValueError:
+        return repr((args, kwargs)) if _is_plain((*args, *kwargs.values())) else ""
 
 
 def _draw(ledger: Ledger, layer: nn.Module) -> Blueprint | None:
@@ -61,28 +68,29 @@ def _draw(ledger: Ledger, layer: nn.Module) -> Blueprint | None:
                 block = ledger.of(tensor)
                 is_real = tensor.numel() and not phantom.is_phantom(tensor.untyped_storage())
                 fill = tensor.detach().view(-1)[0].item() if is_real else None
-                layout = tensor.shape, tensor.stride(), tensor.dtype
-                parts.append(Part(table, name, *layout, block.nbytes, block.state, fill))
+                parts.append(Part(table, name, phantom.layout_of(tensor), block.nbytes, block.state, fill))
         attributes[table] = dict.fromkeys(attributes[table])
-    containers = [(name, value.copy()) for name, value in attributes.items() if type(value) in _CONTAINERS]
-    for value in attributes.values():
-        held = value.values() if isinstance(value, dict) else value if isinstance(value, set) else [value]
-        if not all(map(_is_plain, held)):
+    containers: list[tuple[str, Callable[[], Any]]] = []
+    for name, value in attributes.items():
+        kind = type(value)
+        if kind in _CONTAINERS:
+            if value and not all(map(_is_plain, value.values() if isinstance(value, dict) else value)):
+                return None
+            containers.append((name, functools.partial(kind, value.copy()) if value else kind))
+            attributes[name] = None
+        elif not _is_plain(value):
             return None
-    return Blueprint(attributes | dict(containers), containers, parts)
+    return Blueprint(attributes, containers, parts)
 
 
 def _copy(ledger: Ledger, blueprint: Blueprint, attributes: dict[str, Any]) -> None:
     attributes.update(blueprint.attributes)
-    for name, container in blueprint.containers:
-        attributes[name] = container.copy() if container else type(container)()
-    for table, name, shape, stride, dtype, nbytes, state, fill in blueprint.parts:
-        if fill is None:
-            tensor = phantom.over(phantom.storage(nbytes), shape, stride, dtype)
-        else:
-            tensor = torch.full(shape, fill, dtype=dtype)
+    for name, make in blueprint.containers:
+        attributes[name] = make()
+    for table, name, layout, nbytes, state, fill in blueprint.parts:
+        tensor = phantom.make(layout) if fill is None else torch.full(layout[0], fill, dtype=layout[2])
         ledger.add(tensor.untyped_storage(), nbytes, state)
-        attributes[table][name] = nn.Parameter(tensor) if table == "_parameters" else tensor
+        attributes[table][name] = private.as_parameter(tensor) if table == "_parameters" else tensor
 
 
 def _quick(cls: type, original: Callable[..., None]) -> Callable[..., None]:
@@ -93,9 +101,9 @@ def _quick(cls: type, original: Callable[..., None]) -> Callable[..., None]:
             simulation is None
             or type(layer) is not cls
             or simulation.recording is not None
-            or simulation.realism != SMALL
+            or not simulation.repeats
             or vars(layer)
-            or not _is_plain((*args, *kwargs.values()))
+            or not (arguments := _spelled(args, kwargs))
             or not private.is_plain()
             or private.has_registration_hooks()
         ):
@@ -103,7 +111,7 @@ def _quick(cls: type, original: Callable[..., None]) -> Callable[..., None]:
         name = simulation.pure_names.get(cls)
         if name is None:
             name = simulation.pure_names[cls] = purity.name_if_built_purely(cls)
-        key = name, repr((args, kwargs)), private.surroundings()
+        key = name, arguments, torch.get_default_dtype(), torch.is_inference_mode_enabled()
         blueprint = plans.RECIPES.get(key) if name else ()
         if not blueprint:
             original(layer, *args, **kwargs)
@@ -112,7 +120,7 @@ def _quick(cls: type, original: Callable[..., None]) -> Callable[..., None]:
                 plans.learn_recipe(key, _draw(simulation.ledger, layer) or ())
             elif blueprint:
                 _copy(simulation.ledger, blueprint, vars(layer))
-                vars(layer)[hooks.MADE_AT] = hooks.made_at(layer, sys._getframe())
+                vars(layer)[hooks.MADE_AT] = hooks.lines_to_owner(sys._getframe(), set())
         return None
 
     return build
@@ -128,7 +136,7 @@ def _quick_assignment(original: Callable[..., None]) -> Callable[..., None]:
         if layers is not None and not (
             name in layers or name in module._parameters or name in module._buffers
         ):
-            if type(value) in _PLAIN:
+            if type(value) in _PLAIN or not isinstance(value, (nn.Module, Tensor)):
                 return super(nn.Module, module).__setattr__(name, value)
             if isinstance(value, nn.Module) and name not in own and not private.has_registration_hooks():
                 layers[name] = value

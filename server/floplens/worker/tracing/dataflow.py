@@ -12,8 +12,16 @@ class Dataflow:
 
     def __init__(self, recording: Recording, returned: set[int]) -> None:
         self.recording = recording
-        self.operands = recording.operands
         self._returned = returned
+
+    @cached_property
+    def operands(self) -> dict[int, list[Block]]:
+        """By row, in order."""
+        operands = dict(self.recording.operands)
+        for first, recipe, blocks in self.recording.followed:
+            for row, places in recipe.reads:
+                operands[first + row] = [*map(blocks.__getitem__, places)]
+        return dict(sorted(operands.items()))
 
     def name(self, row: int) -> str:
         return self.recording.kernels[self.recording.row_kernel[row]].name.removeprefix("aten::")
@@ -21,7 +29,8 @@ class Dataflow:
     def rows_of(self, *names: str) -> list[int]:
         recording = self.recording
         wanted = {n for n, kernel in enumerate(recording.kernels) if kernel.name.endswith(names)}
-        return [row for row in self.operands if recording.row_kernel[row] in wanted] if wanted else []
+        end = len(recording.row_kernel) if recording.backward_row < 0 else recording.backward_row
+        return [row for row in range(end) if recording.row_kernel[row] in wanted] if wanted else []
 
     @cached_property
     def _readers(self) -> dict[int, list[int]]:

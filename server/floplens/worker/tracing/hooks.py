@@ -9,12 +9,14 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch.utils.checkpoint as checkpoint
-from torch import nn
+from torch import Tensor, nn
 
 from floplens.worker.patching import patch
+from floplens.worker.tracing import stock
 from floplens.worker.tracing.simulation import current
 
 MADE_AT = "_floplens_made_at"
+_MODULES_OWN = vars(nn.modules.module)
 
 
 def own_forward(cls: type) -> object:
@@ -54,9 +56,8 @@ def _constructors(cls: type) -> frozenset[CodeType]:
     return frozenset(function.__code__ for function in functions if hasattr(function, "__code__"))
 
 
-def made_at(module: nn.Module, frame: FrameType | None) -> tuple[tuple[str, int], ...]:
-    """The lines between the layer's own constructors and that of its owner, the last included."""
-    own = set(_constructors(type(module)))  # type: ignore[arg-type]
+def lines_to_owner(frame: FrameType | None, own: set[CodeType]) -> tuple[tuple[str, int], ...]:
+    """The lines between a layer's `own` constructors and that of its owner, the last included."""
     lines: list[tuple[str, int]] = []
     while frame is not None and len(lines) < 12:
         code = frame.f_code
@@ -76,17 +77,24 @@ def install(undo: ExitStack) -> None:
     start = nn.Module.__init__
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        recording = current.simulation and current.simulation.recording
-        if not recording:
+        simulation = current.simulation
+        if simulation is None or (recording := simulation.recording) is None:
             return call_impl(module, *args, **kwargs)
-        return recording.call_layer(module, sys._getframe(), call_impl, args, kwargs)
+        frame = sys._getframe(1)
+        if frame.f_globals is _MODULES_OWN:
+            frame = frame.f_back or frame
+        if type(module) in stock.LAYERS and simulation.repeats and recording.open:
+            if len(args) == 1 and type(args[0]) is Tensor and not kwargs:
+                return stock.call(simulation, recording, module, frame, call_impl, args[0])
+        return recording.call_layer(module, frame, call_impl, args, kwargs)
 
     @functools.wraps(start)
     def build(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         start(module, *args, **kwargs)
         if current.simulation is not None:
             # In the instance's dict, so that a deep copy of the layer has it too.
-            module.__dict__[MADE_AT] = made_at(module, sys._getframe(1))
+            own = set(_constructors(type(module)))  # type: ignore[arg-type]
+            module.__dict__[MADE_AT] = lines_to_owner(sys._getframe(1), own)
 
     patch(undo, nn.Module, "_call_impl", call)
     patch(undo, nn.Module, "__init__", build)

@@ -44,22 +44,26 @@ def _random(
     return fill
 
 
-def _constant(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _is_known(simulation: Simulation | None, tensor: Tensor) -> bool:
+    """While a model is being built. Call it with no function mode on."""
+    if not simulation or simulation.recording or type(tensor) not in ORDINARY:
+        return False
+    block = simulation.ledger.of(tensor) if tensor.layout is torch.strided else None
+    return block is not None and block.state == KNOWN and not block.foreign
+
+
+def _constant(original: Callable[..., Tensor], *fixed: int) -> Callable[..., Tensor]:
     """Known values stay known, so nothing has to see them being filled."""
 
     @functools.wraps(original)
     def fill(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        simulation = current.simulation
-        if simulation and not simulation.recording and type(tensor) in ORDINARY and not kwargs:
-            with private.without_function_modes(), private.without_dispatch_modes():
-                block = simulation.ledger.of(tensor) if tensor.layout is torch.strided else None
-                if (
-                    block
-                    and block.state == KNOWN
-                    and not block.foreign
-                    and {int, float}.issuperset(map(type, args))
-                ):
-                    return original(tensor, *args)
+        values = (*fixed, *args)
+        if not kwargs and len(values) == 1 and type(values[0]) in (int, float):
+            with private.without_function_modes():
+                if _is_known(current.simulation, tensor):
+                    with private.without_dispatch_modes():
+                        tensor.detach().fill_(values[0])
+                    return tensor
         return original(tensor, *args, **kwargs)
 
     return fill
@@ -68,7 +72,8 @@ def _constant(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def install(undo: ExitStack) -> None:
     for name in ("_no_grad_normal_", "_no_grad_uniform_"):
         patch(undo, nn.init, name, _random(getattr(nn.init, name)))
-    for name in ("constant_", "ones_", "zeros_"):
+    for name in ("constant_", "_no_grad_fill_"):
         patch(undo, nn.init, name, _constant(getattr(nn.init, name)))
+    patch(undo, nn.init, "_no_grad_zero_", _constant(nn.init._no_grad_zero_, 0))
     # It samples until all values are in range, which is a loop on unknown values.
     patch(undo, nn.init, "_no_grad_trunc_normal_", _random(nn.init._no_grad_trunc_normal_, nn.init.normal_))

@@ -1,6 +1,6 @@
 """The tree of a model's layers, with their parameters and buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from torch import Tensor, nn, strided
@@ -13,27 +13,31 @@ from floplens.worker.tracing.ledger import ORDINARY, dense_parts
 from floplens.worker.tracing.recording import Recording
 
 
-def _tensors(table: dict[str, Tensor | None]) -> list[Tensor]:
-    if not len(table):
-        return []
-    return [t for _, t in table.items() if t is not None and (type(t) in ORDINARY or not is_lazy(t))]
+def _tensors(table: Mapping[str, Tensor | None]) -> list[Tensor]:
+    """The tables of a scripted layer have `items` and `len`, but not all of a dict's methods."""
+    found = []
+    for _, tensor in table.items():
+        if tensor is not None and (type(tensor) in ORDINARY or not is_lazy(tensor)):
+            found.append(tensor)
+    return found
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """As `model.modules()`, which is slower for building every path."""
     found: dict[int, nn.Module] = {}
-    waiting: list[nn.Module | None] = [model]
-    while waiting:
-        module = waiting.pop()
-        if module is not None and id(module) not in found:
-            found[id(module)] = module
-            if len(children := module._modules):
-                waiting += [child for _, child in children.items()][::-1]
+
+    def add(module: nn.Module) -> None:
+        found[id(module)] = module
+        for _, child in module._modules.items():
+            if child is not None and id(child) not in found:
+                add(child)
+
+    add(model)
     return list(found.values())
 
 
 def parameters_of(module: nn.Module) -> list[Tensor]:
-    return _tensors(module._parameters)  # type: ignore[arg-type]
+    return _tensors(module._parameters)
 
 
 def buffers_of(module: nn.Module) -> list[Tensor]:

@@ -25,16 +25,15 @@ class Place:
 
 
 class Visit:
-    """One execution of a line, with the last result that came out beneath it."""
+    """One execution of a line, with the last result that came out beneath it.
 
-    __slots__ = ("clock", "instruction", "parent", "place", "result")
+    It has no constructor, since one is made for every line that runs.
+    """
 
-    def __init__(self, place: Place, parent: "Visit | None") -> None:
-        self.place = place
-        self.parent = parent
-        self.instruction = -1
-        self.clock = -1
-        self.result: Any = None
+    place: Place
+    parent: "Visit | None" = None
+    instruction = clock = -1
+    result: Any = None
 
 
 class Mark:
@@ -60,7 +59,8 @@ class Lines:
         self.files: list[str] = []
         self.places: list[Place] = []
         self.visits: list[Visit] = []
-        self.nowhere = Visit(Place(-1, -1, -1, 0), None)
+        self.nowhere = Visit()
+        self.nowhere.place = Place(-1, -1, -1, 0)
         self.counting = True
         self._is_users = is_users
         self._numbers: dict[Any, int] = {None: -1}
@@ -82,6 +82,8 @@ class Lines:
         return mark
 
     def locate(self, frame: FrameType | None) -> Visit:
+        if frame is not None and type(mark := frame.f_trace) is Mark:
+            return self._visit(mark, frame) if mark.file >= 0 else mark.visit
         unseen = []
         while frame is not None:
             mark = frame.f_trace
@@ -122,7 +124,8 @@ class Lines:
                     len(self.places), above.index, mark.file, line
                 )
                 self.places.append(place)
-            visit = mark.visits[line] = Visit(place, mark.visit)
+            visit = mark.visits[line] = Visit()
+            visit.place, visit.parent = place, mark.visit
             if self.counting:
                 self.visits.append(visit)
         visit.instruction = instruction

@@ -21,6 +21,7 @@ from floplens.worker.tracing import (
     initialisers,
     irregular,
     recipes,
+    repeats,
     threads,
     values,
 )
@@ -202,8 +203,11 @@ def _copy(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _redirected(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
+    if function is Tensor.to and (len(args) == 1 or type(args[1]) is torch.dtype):
+        return repeats.call(simulation, function, args, kwargs)
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        return recipes.call(simulation, function, args, kwargs)
+        return repeats.call(simulation, function, args, kwargs)
 
     return devices.REDIRECTS[function](run, _CPU, args, kwargs)
 
@@ -245,7 +249,7 @@ class _Functions(TorchFunctionMode):
         self.simulation = simulation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run: Any = _FUNCTIONS.get(func) or (func not in recipes.TRIVIAL and recipes.call)
+        run: Any = _FUNCTIONS.get(func) or (func not in recipes.TRIVIAL and repeats.call)
         try:
             if kwargs:
                 if "device" in kwargs or "pin_memory" in kwargs:

@@ -9,14 +9,19 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from operator import mul
 
 import torch
 
-from floplens.worker.private import storage_at
+from floplens.worker import private
+from floplens.worker.tracing import dlpack
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""Shape, stride and type."""
 
 _CPU = torch.device("cpu")
 _SPACING = 512
-_empty = torch.empty
+_descriptions: dict[Layout, dlpack.Description] = {}
 
 
 def _reserve() -> mmap.mmap:
@@ -39,30 +44,34 @@ _WRAP = _START + len(_arena) // 4
 _next = _START
 
 
-def storage(nbytes: int) -> torch.UntypedStorage:
+def make(layout: Layout) -> torch.Tensor:
+    """In a storage of its own, of the smallest size that holds it."""
     # Storages overlap, but each starts at its own address: libraries find tied weights by `data_ptr()`.
     global _next
     _next = _next + _SPACING if _next < _WRAP else _START
-    return storage_at(_next, _CPU, nbytes)
+    description = _descriptions.get(layout)
+    if description is None:
+        shape, stride, dtype = layout
+        if dtype not in dlpack.CODES or 0 in shape:
+            with private.without_dispatch_modes():
+                memory = private.storage_at(_next, _CPU, _span(shape, stride) * dtype.itemsize)
+                return torch.empty(0, dtype=dtype).set_(memory, 0, shape, stride)
+        description = _descriptions[layout] = dlpack.Description(shape, stride, dtype)
+    return description.at(_next)
 
 
-def over(
-    memory: torch.UntypedStorage,
-    shape: Sequence[int],
-    stride: Sequence[int],
-    dtype: torch.dtype,
-    offset: int = 0,
-) -> torch.Tensor:
-    return _empty(0, dtype=dtype).set_(memory, offset, shape, stride)
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def is_phantom(memory: torch.UntypedStorage) -> bool:
     return _START <= memory.data_ptr() < _END
 
 
+def _span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    return 0 if 0 in shape else sum(map(mul, shape, stride)) - sum(stride) + 1
+
+
 def span_bytes(tensor: torch.Tensor) -> int:
     """The size of the smallest storage that holds it."""
-    if tensor.numel() == 0:
-        return 0
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return _span(tensor.shape, tensor.stride()) * tensor.element_size()

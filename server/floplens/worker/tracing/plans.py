@@ -17,7 +17,7 @@ from floplens.records import Kernel
 from floplens.worker import formulas, private
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.tracing.operators import Operator
-from floplens.worker.tracing.phantom import span_bytes
+from floplens.worker.tracing.phantom import Layout, layout_of, span_bytes
 from floplens.worker.tracing.shapes import RULES
 
 MAX_PLANS = 20_000
@@ -31,9 +31,7 @@ _ONE_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "
 class Fresh(NamedTuple):
     """A result in new storage, or with `operand` an `out=` operand that grows to this size."""
 
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
+    layout: Layout
     nbytes: int
     operand: int = -1
 
@@ -130,7 +128,7 @@ def _describe(value: Any, made: list[Tensor], given: list[Tensor], fresh: list[F
     operand = next((position for position, tensor in enumerate(made) if tensor is value), -1)
     if operand >= 0 and value.shape == given[operand].shape:
         return Same(operand)
-    fresh.append(Fresh(tuple(value.shape), value.stride(), value.dtype, span_bytes(value), operand))
+    fresh.append(Fresh(layout_of(value), span_bytes(value), operand))
     return fresh[-1]
 
 
@@ -158,9 +156,11 @@ def learn(key: Hashable, operator: Operator, args: Any, kwargs: Any, weights: li
     kernel = formulas.kernel(operator.function, operator.operands(args, kwargs, result, marked), args, kwargs)
     fresh: list[Fresh] = []
     described = _describe(result, made, given, fresh)
-    floating = [out.nbytes for out in fresh if out.dtype.is_floating_point or out.dtype.is_complex]
-    other = [out.nbytes for out in fresh if not (out.dtype.is_floating_point or out.dtype.is_complex)]
-    plan = PLANS[key] = Plan(described, kernel, max(floating, default=0), max(other, default=0))
+    largest = {True: 0, False: 0}
+    for (_, _, dtype), nbytes, _ in fresh:
+        is_float = dtype.is_floating_point or dtype.is_complex
+        largest[is_float] = max(largest[is_float], nbytes)
+    plan = PLANS[key] = Plan(described, kernel, largest[True], largest[False])
     if operator.builtin and not custom.FORMULAS:
         _learned[key] = plan
     return plan

@@ -15,6 +15,10 @@ _BUILDING = (
 _NAMESPACES = (vars(torch), vars(torch.Tensor))
 
 
+def is_in_torch(function: FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(_TORCH)
+
+
 def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
     """With all that it may call by name, since a project can put a function of its own into torch."""
     if not isinstance(value, FunctionType):
@@ -24,7 +28,7 @@ def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
     if value in seen:
         return True
     seen.add(value)
-    if not value.__code__.co_filename.startswith(_TORCH):
+    if not is_in_torch(value):
         home = value.__globals__.get("__name__", "")  # `functools.wraps` would disguise `__module__`
         return home == "typing" or (
             home.startswith("floplens.") and _is_torchs_own(getattr(value, "__wrapped__", None), seen)

@@ -5,7 +5,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from floplens.records import BACKWARD, FORWARD, Assumption, Call, Kernel, Work
 from floplens.worker import private
 from floplens.worker.tracing.ledger import Block, Ledger, dense_parts
 from floplens.worker.tracing.lines import Lines, Mark, Visit
+
+if TYPE_CHECKING:
+    from floplens.worker.tracing.recipes import Recipe
 
 MAX_OPERATORS = 5_000_000
 ALLOCATOR_BYTES = 512
@@ -32,7 +35,7 @@ def tensors_within(value: object, found: list[Tensor], seen: set[int], depth: in
     """The tensors in any nesting of sequences, mappings and objects."""
     if isinstance(value, Tensor):
         found.append(value)
-    elif not isinstance(value, _PLAIN) and depth < 12 and id(value) not in seen:
+    elif value is not None and not isinstance(value, _PLAIN) and depth < 12 and id(value) not in seen:
         seen.add(id(value))
         for item in _items(value):
             tensors_within(item, found, seen, depth + 1)
@@ -69,7 +72,9 @@ class Recording:
         self.row_phase: list[int] = []
         self.blocks: list[Block] = []
         self.operands: dict[int, list[Block]] = {}
-        """Of each row of the forward pass that is no view."""
+        """Of each row of the forward pass that is no view, unless it came from a recipe."""
+        self.followed: list[tuple[int, Recipe, list[Block]]] = []
+        """The recipes that gave rows, each with its first row and the storages that it names."""
         self.assumptions: dict[Assumption, None] = {}
         self.modules: list[nn.Module] = []
         self.calls: list[Call] = []
@@ -82,8 +87,7 @@ class Recording:
         self.backward_row = -1
         self.keeps_gradients = keeps_gradients
         self._kernel_numbers: dict[int, int] = {}
-        self._runs: dict[int, tuple[list[int], list[Kernel]]] = {}
-        """The numbers of a list of kernels, by its id; with the list, which keeps that id its own."""
+        self._recipe_numbers: dict[Recipe, list[int]] = {}
         self._module_numbers: dict[int, int] = {}
         self._node_numbers: list[int] = []
         self._node_origins: list[tuple[int, Visit]] = []
@@ -134,21 +138,22 @@ class Recording:
         if len(self.row_kernel) > MAX_OPERATORS:
             raise TooManyOperators(f"the model runs more than the limit of {MAX_OPERATORS:,} operators")
 
-    def add_all(self, kernels: list[Kernel], visit: Visit, shown: Any) -> None:
-        """Rows of the forward pass, whose last result has the shape and type `shown`."""
-        numbers = self._runs.get(id(kernels))
-        if numbers is None or len(self.row_kernel) + len(kernels) > MAX_OPERATORS:
-            for kernel in kernels:
+    def add_all(self, recipe: "Recipe", visit: Visit) -> int:
+        """Adds its rows to the forward pass, and returns the number of the first."""
+        numbers, first = self._recipe_numbers.get(recipe), len(self.row_kernel)
+        if numbers is None or first + len(numbers) > MAX_OPERATORS:
+            for kernel in recipe.kernels:
                 self.add(kernel, visit)
-            self._runs[id(kernels)] = self.row_kernel[-len(kernels) :], kernels
+            self._recipe_numbers[recipe] = self.row_kernel[first:]
         else:
-            for number in numbers[0]:
+            for number in numbers:
                 self.row_kernel.append(number)
                 self.row_call.append(self.call)
                 self.row_site.append(visit.place.index)
                 self.row_phase.append(FORWARD)
-        self._clock += 1
-        visit.clock, visit.result = self._clock, shown
+        visit.clock = self._clock = self._clock + 1
+        visit.result = recipe.shown
+        return first
 
     def _note_result(self, visit: Visit, result: Tensor) -> None:
         self._clock += 1
@@ -169,13 +174,12 @@ class Recording:
         self.lines.anchor(sys._getframe(), visit)  # shortens the walk of each operator beneath it
         outer, number, first_row = self.call, len(self.calls), len(self.row_kernel)
         with private.without_function_modes():
-            inputs = list(args)
-            if len(args) != 1 or kwargs or type(args[0]) is not Tensor:
-                inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            if not inputs:
-                tensors_within((args, kwargs), inputs, set())
+            given = (*args, *kwargs.values())
+            inputs = [value for value in given if isinstance(value, Tensor)] or tensors_within(
+                given, [], set()
+            )
             shapes, _, nbytes = self._sizes(inputs)
-        del inputs
+        del inputs, given
         start = (
             self.layer_number(module),
             outer if number else -1,
@@ -211,19 +215,23 @@ class Recording:
         """Shapes, elements, and the allocator's bytes of the storages behind them."""
         if private.transforms_active():
             tensors = list(map(private.unwrapped, tensors))
-        if len(tensors) == 1 and tensors[0].layout is torch.strided and type(tensors[0]) is Tensor:
-            (tensor,) = tensors
-            shapes = [] if tensor.is_nested else [tensor.shape]
-            return shapes, tensor.numel(), rounded(tensor.untyped_storage().nbytes())
+        if len(tensors) > 1:
+            tensors = list(dict(zip(map(id, tensors), tensors, strict=True)).values())
         shapes, elements, sizes = [], 0, {}
-        with private.without_dispatch_modes():
-            for tensor in dict(zip(map(id, tensors), tensors, strict=True)).values():
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.layout is torch.strided:
+                parts = [tensor]
                 elements += tensor.numel()
                 if not tensor.is_nested:
                     shapes.append(tensor.shape)
-                for part in dense_parts(tensor):
-                    storage = part.untyped_storage()
-                    sizes[storage._cdata] = rounded(storage.nbytes())
+            else:
+                with private.without_dispatch_modes():
+                    parts = dense_parts(tensor)
+                    elements += tensor.numel()
+                    shapes += [] if tensor.is_nested else [tensor.shape]
+            for part in parts:
+                storage = part.untyped_storage()
+                sizes[storage._cdata] = rounded(storage.nbytes())
         return shapes[:8], elements, sum(sizes.values())
 
     def _pass_through(self, module: nn.Module, result: Tensor, visit: Visit, first_row: int) -> None:

@@ -79,6 +79,8 @@ class Simulation:
         self.watch: Watch | None = None
         self.pure_names: dict[Any, str] = {}
         """Of the functions and layers that may be repeated, and the empty string for the others."""
+        self.layer_code: dict[type, Any] = {}
+        """See `stock.py`."""
         self.checks_made_up_indices = False
         self.autocast_weights: dict[int, tuple[Tensor, Tensor]] = {}
         self.has_cuda_autocast = False
@@ -90,6 +92,14 @@ class Simulation:
         self.realism = realism
         self.float_limit, self.other_limit = _REAL_BYTES[realism]
         self.real_budget = MAX_REAL_TOTAL_BYTES
+        self.record_into(self.recording)
+
+    def record_into(self, recording: Recording | None) -> None:
+        self.recording, self.visit = recording, None
+        self.layer_code.clear()
+        allowed = self.realism == SMALL and not (recording and recording.keeps_gradients)
+        self.repeats = f"{recording is None}{self.on_gpu}{self.protective}" if allowed else ""
+        """The simulation's part in the signature of a recipe; empty while none applies."""
 
     def assume(self, message: str) -> None:
         if self.watch is not None:
@@ -247,12 +257,11 @@ class Simulation:
     def _make(self, described: Any, tensors: list[Tensor], state: int, weight: bool) -> Any:
         kind = type(described)
         if kind is Fresh:
-            shape, stride, dtype, nbytes, operand = described
-            storage = phantom.storage(nbytes)
+            layout, nbytes, operand = described
+            tensor = phantom.make(layout)
+            storage = tensor.untyped_storage()
             self.allocate(storage, nbytes, state if nbytes else KNOWN, weight)
-            if operand >= 0:
-                return tensors[operand].set_(storage, 0, shape, stride)
-            return phantom.over(storage, shape, stride, dtype)
+            return tensor if operand < 0 else tensors[operand].set_(storage, 0, *layout[:2])
         if kind is Same:
             return tensors[described.operand]
         if kind is tuple or kind is list:
@@ -264,7 +273,7 @@ class Simulation:
         return self.phantom_like(torch.empty(shape, dtype=dtype, device="meta"), state)
 
     def phantom_like(self, model: Tensor, state: int = UNKNOWN) -> Tensor:
-        described = Fresh(tuple(model.shape), model.stride(), model.dtype, phantom.span_bytes(model))
+        described = Fresh(phantom.layout_of(model), phantom.span_bytes(model))
         made: Tensor = self._make(described, [], state, False)
         return made
 

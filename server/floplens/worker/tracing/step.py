@@ -53,13 +53,13 @@ class Step:
         with ExitStack() as undo:
             hooks.watch_forward(undo, modules)
             undo.enter_context(torch.set_grad_enabled(self.options.train))
-            self.simulation.recording = recording
+            self.simulation.record_into(recording)
             try:
                 self._step()
             except (Exception, SystemExit, TooManyOperators) as error:
                 self.error = error
             finally:
-                self.simulation.recording = self.simulation.visit = None
+                self.simulation.record_into(None)
                 self.simulation.autocast_weights.clear()
         return self
 
