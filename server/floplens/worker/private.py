@@ -1,8 +1,11 @@
 """The private parts of torch that tracing depends on, apart from operator schemas and module internals."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -21,11 +24,23 @@ parse_schema: Callable[[str], Any] = _C.parse_schema
 without_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 FALLTHROUGH: Any = torch.library.fallthrough_kernel
 _is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled
 _dispatch_mode_count, _function_mode_count = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
 _default_dtype = _C.get_default_dtype
 _module = torch.nn.modules.module
+
+
+class _Guards(threading.local):
+    def __init__(self) -> None:
+        keys = (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot, _C.DispatchKey.PreDispatch)
+        self.without_dispatch_modes = _C._ExcludeDispatchKeyGuard(reduce(or_, map(_C.DispatchKeySet, keys)))
+
+
+ready = _Guards()
+"""As the function, in a third of the time. It must not be entered twice at once."""
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -87,12 +86,8 @@ def kernel(operator: Any, call: Operands, args: Any, kwargs: Any) -> Kernel:
         or (formula(call) if formula else _from_torch(operator, call, args, kwargs))
         or Counted("uncounted")
     )
-    counted = replace(
-        counted,
-        read=whole(call.read) if counted.read is None else counted.read,
-        written=whole(call.written) if counted.written is None else counted.written,
-    )
-    read, written = counted.read or [], counted.written or []
+    read = whole(call.read) if counted.read is None else counted.read
+    written = whole(call.written) if counted.written is None else counted.written
     weights = sum(n for tensor, n in read if id(tensor) in call.weights)
     dmas = counted.dmas or (sum(n for _, n in read) - weights, weights, sum(n for _, n in written))
     work = Work(

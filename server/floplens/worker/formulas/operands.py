@@ -14,15 +14,18 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from tensors_in(item)
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, (list, tuple)):
+                yield from tensors_in(item)
 
 
 def stored(tensor: Tensor) -> int:
     """The elements that reading all of it touches: a broadcast or overlapping view repeats some."""
     if tensor.layout != torch.strided:
         return int(tensor._nnz())
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return tensor.numel()
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))
     return min(prod(size for size, step in axes if step), 1 + sum((size - 1) * step for size, step in axes))
 

@@ -61,9 +61,9 @@ def type_name(module: nn.Module) -> str:
     return str(scripted or type(module).__name__)
 
 
-def describe(module: nn.Module) -> str:
+def describe(module: nn.Module, name: str) -> str:
     detail = _detail(type(module))  # type: ignore[arg-type]
     try:
-        return f"{type_name(module)} {detail(module)}" if detail else type_name(module)
+        return f"{name} {detail(module)}" if detail else name
     except (AttributeError, TypeError, ValueError):
-        return type_name(module)  # a subclass need not set what its base does
+        return name  # a subclass need not set what its base does

@@ -29,7 +29,9 @@ _REACH_ANY_ATTRIBUTE = frozenset("getattr children named_children _modules __dic
 def _code_of(member: object) -> CodeType | None:
     if isinstance(member, (staticmethod, classmethod, property)):
         member = member.fget if isinstance(member, property) else member.__func__
-    return getattr(unwrap(member), "__code__", None) if isinstance(member, FunctionType) else None
+    if not isinstance(member, FunctionType):
+        return None
+    return getattr(unwrap(member), "__code__", None) if vars(member) else member.__code__
 
 
 def _words(code: CodeType) -> Iterator[str]:
@@ -42,6 +44,8 @@ def _words(code: CodeType) -> Iterator[str]:
 class Findings:
     def __init__(self, flow: Dataflow, layers: Sequence[Layer], is_users: Callable[[str], bool]) -> None:
         self.flow, self.recording, self.layers = flow, flow.recording, layers
+
+        is_users = cache(is_users)
 
         @cache
         def methods(cls: type) -> list[CodeType]:

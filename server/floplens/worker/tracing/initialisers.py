@@ -1,8 +1,9 @@
-"""`torch.nn.init` while a model is built on shapes, when a random initialiser has nothing to fill."""
+"""Makes and fills tensors while a model is built: that has no cost to record, and random values are left out."""
 
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from math import prod
 from typing import Any
 
 import torch
@@ -10,14 +11,47 @@ from torch import Tensor, nn
 
 from floplens.worker import private
 from floplens.worker.patching import patch
+from floplens.worker.tracing import phantom, repeats
+from floplens.worker.tracing.dlpack import CODES
 from floplens.worker.tracing.ledger import KNOWN, ORDINARY, UNKNOWN
 from floplens.worker.tracing.simulation import EVERYTHING, Simulation, current
 
-RANDOM = (nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_, Tensor.uniform_, Tensor.normal_)
-"""Those that a function mode sees."""
+_FACTORY_OPTIONS = frozenset(("dtype", "device"))
 
 
-def skip(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
+def _allocate(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
+    """`empty`, `zeros` and `ones`."""
+    shape = args[0] if len(args) == 1 and type(args[0]) is tuple else args
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    if (
+        simulation.recording is not None
+        or not simulation.repeats
+        or not (args and all(type(side) is int and 0 < side < 2**31 for side in shape))
+        or not (_FACTORY_OPTIONS.issuperset(kwargs) and isinstance(dtype, torch.dtype) and dtype in CODES)
+        or not private.is_plain()
+    ):
+        return repeats.call(simulation, function, args, kwargs)
+    nbytes, uninitialised = prod(shape) * dtype.itemsize, function is _empty
+    state = simulation.state_by_size(uninitialised, *((nbytes, 0) if dtype.is_floating_point else (0, nbytes)))
+    if state == KNOWN:
+        with private.without_dispatch_modes():
+            tensor = (_zeros if uninitialised else function)(*args, **kwargs)
+    else:
+        stride = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensor = phantom.make((shape, stride, dtype))
+    simulation.allocate(tensor.untyped_storage(), nbytes, state)
+    return tensor
+
+
+def _fill(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
+    """`zero_` and `fill_`."""
+    if _is_known(simulation, args[0]) and not kwargs and {int, float}.issuperset(map(type, args[1:])):
+        with private.without_dispatch_modes():
+            return function(*args)
+    return repeats.call(simulation, function, args, kwargs)
+
+
+def _skip(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
     if simulation.recording is not None or simulation.realism == EVERYTHING:
         return function(*args, **kwargs)
     tensor = args[0] if args else kwargs["tensor"]
@@ -46,7 +80,7 @@ def _random(
 
 def _is_known(simulation: Simulation | None, tensor: Tensor) -> bool:
     """While a model is being built. Call it with no function mode on."""
-    if not simulation or simulation.recording or type(tensor) not in ORDINARY:
+    if not simulation or simulation.recording or type(tensor) not in ORDINARY or private.transforms_active():
         return False
     block = simulation.ledger.of(tensor) if tensor.layout is torch.strided else None
     return block is not None and block.state == KNOWN and not block.foreign
@@ -67,6 +101,16 @@ def _constant(original: Callable[..., Tensor], *fixed: int) -> Callable[..., Ten
         return original(tensor, *args, **kwargs)
 
     return fill
+
+
+_empty, _zeros = torch.empty, torch.zeros
+HANDLERS: dict[Any, Callable[[Simulation, Any, Any, Any], Any]] = {
+    **dict.fromkeys((torch.empty, torch.zeros, torch.ones), _allocate),
+    **dict.fromkeys((Tensor.zero_, Tensor.fill_), _fill),
+    **dict.fromkeys((nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_), _skip),
+    **dict.fromkeys((Tensor.uniform_, Tensor.normal_), _skip),
+}
+"""For the function mode."""
 
 
 def install(undo: ExitStack) -> None:

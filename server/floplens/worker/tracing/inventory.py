@@ -50,26 +50,28 @@ def _nbytes(tensor: Tensor) -> int:
     return sum(part.numel() * part.element_size() for part in dense_parts(tensor))
 
 
-def _walk(recording: Recording, model: nn.Module) -> Iterator[tuple[str, nn.Module, int]]:
-    """Each layer once, with its path. One that ran without being registered also gets its caller."""
+def _walk(recording: Recording, model: nn.Module) -> Iterator[tuple[str, nn.Module, int, int]]:
+    """Each layer once, with its path and number. One that ran without being registered also gets its caller."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
     for path, module in model.named_modules(seen):
-        paths[recording.layer_number(module)] = path
-        yield path, module, -1
+        paths[number := recording.layer_number(module)] = path
+        yield path, module, number, -1
+    if len(paths) == len(recording.modules):
+        return
     taken = set(paths.values())
     for call in recording.calls:
         stray = recording.modules[call.layer]
         if stray in seen:
             continue
         caller = recording.calls[max(call.parent, 0)].layer
-        prefix, number = f"{paths.get(caller, '')}.<{type_name(stray)}".lstrip("."), 1
-        while (name := f"{prefix} {number}>" if number > 1 else f"{prefix}>") in taken:
-            number += 1
+        prefix, count = f"{paths.get(caller, '')}.<{type_name(stray)}".lstrip("."), 1
+        while (name := f"{prefix} {count}>" if count > 1 else f"{prefix}>") in taken:
+            count += 1
         taken.add(name)
         for path, module in stray.named_modules(seen, name):
-            paths[recording.layer_number(module)] = path
-            yield path, module, caller if module is stray else -1
+            paths[number := recording.layer_number(module)] = path
+            yield path, module, number, caller if module is stray else -1
 
 
 def take(
@@ -80,7 +82,7 @@ def take(
     parameters: dict[int, Parameter] = {}
     layers: dict[int, Layer] = {}
     counted_buffers: set[int] = set()
-    file_number = recording.lines.file_number
+    file_number, number_of = recording.lines.file_number, recording.layer_number
 
     @cache
     def of_class(cls: type) -> tuple[list[str], bool]:
@@ -91,7 +93,7 @@ def take(
     def users_lines(made_at: tuple[tuple[str, int], ...]) -> list[tuple[int, int]]:
         return [(file_number(file), line) for file, line in dict.fromkeys(made_at) if file_number(file) >= 0]
 
-    for path, module, caller in walked:
+    for path, module, number, caller in walked:
         own, buffer_elements, buffer_bytes = [], 0, 0
         for tensor in parameters_of(module):
             own.append(numbers.setdefault(id(tensor), len(numbers)))
@@ -101,16 +103,16 @@ def take(
                 counted_buffers.add(id(tensor))
                 buffer_elements += tensor.numel()
                 buffer_bytes += _nbytes(tensor)
-        children = {
-            recording.layer_number(child): None for _, child in module._modules.items() if child is not None
-        }
-        number, attributes = recording.layer_number(module), vars(module)
+        children = []
+        if len(module._modules):
+            children = [*{number_of(child): 0 for _, child in module._modules.items() if child is not None}]
+        attributes, name = vars(module), type_name(module)
         classes, is_hidden = of_class(type(module))  # type: ignore[arg-type]
         layers[number] = Layer(
             path,
-            type_name(module),
-            describe(module),
-            list(children),
+            name,
+            describe(module, name),
+            children,
             own,
             buffer_elements,
             buffer_bytes,

@@ -29,7 +29,7 @@ def _is_kept(recording: Recording, block: Block) -> bool:
 def kept_bytes(recording: Recording, on_gpu: bool) -> Counter[int]:
     """By site."""
     kept: Counter[int] = Counter()
-    for block in recording.blocks:
+    for block in recording.blocks if recording.backward_row >= 0 else ():
         if _is_kept(recording, block):
             kept[recording.row_site[block.born]] += rounded(block.nbytes) if on_gpu else block.nbytes
     return kept

@@ -1,5 +1,6 @@
 """Puts a simulation between the user's code and torch."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from floplens.worker import devices, private, wrappers
 from floplens.worker.formulas import find
 from floplens.worker.formulas.operands import tensors_in
+from floplens.worker.patching import patch
 from floplens.worker.tracing import (
     autocast,
     blueprints,
@@ -233,7 +235,7 @@ def _is_cuda(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> b
 _FUNCTIONS: dict[Any, Callable[[Simulation, Any, Any, Any], Any]] = {
     **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), _read_all),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _print),
-    **dict.fromkeys(initialisers.RANDOM, initialisers.skip),
+    **initialisers.HANDLERS,
     Tensor.__deepcopy__: _copy,
     nn.functional.gumbel_softmax: _gumbel_softmax,
     Tensor.is_cuda.__get__: _is_cuda,  # type: ignore[attr-defined]
@@ -265,6 +267,24 @@ class _Functions(TorchFunctionMode):
             raise
 
 
+def _straight_to_our_mode(original: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's functions that are written in Python call this, which sorts their arguments by type first."""
+
+    @functools.wraps(original)
+    def handle(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if private.function_modes_on():
+            mode = private.pop_function_mode()
+            try:
+                if type(mode) is _Functions:
+                    if (result := mode.__torch_function__(function, (), args, kwargs)) is not NotImplemented:
+                        return result
+            finally:
+                private.push_function_mode(mode)
+        return original(function, relevant, *args, **kwargs)
+
+    return handle
+
+
 def assume(message: str) -> None:
     if current.simulation is not None:
         current.simulation.assume(message)
@@ -273,6 +293,9 @@ def assume(message: str) -> None:
 def install() -> ExitStack:
     """Changes torch so that simulations can run, until the result is closed."""
     with ExitStack() as undo:
+        handle = _straight_to_our_mode(torch.overrides.handle_torch_function)
+        for module in (torch.overrides, nn.functional):
+            patch(undo, module, "handle_torch_function", handle)
         hooks.install(undo)
         blueprints.install(undo)
         fused.install(undo)

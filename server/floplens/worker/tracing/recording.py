@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
+from math import prod
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -213,24 +214,22 @@ class Recording:
 
     def _sizes(self, tensors: list[Tensor]) -> tuple[list[Any], int, int]:
         """Shapes, elements, and the allocator's bytes of the storages behind them."""
-        if private.transforms_active():
-            tensors = list(map(private.unwrapped, tensors))
-        if len(tensors) > 1:
-            tensors = list(dict(zip(map(id, tensors), tensors, strict=True)).values())
         shapes, elements, sizes = [], 0, {}
-        for tensor in tensors:
-            if type(tensor) is Tensor and tensor.layout is torch.strided:
-                parts = [tensor]
-                elements += tensor.numel()
-                if not tensor.is_nested:
-                    shapes.append(tensor.shape)
-            else:
+        for tensor in tensors if len(tensors) < 2 else {id(tensor): tensor for tensor in tensors}.values():
+            try:
+                if type(tensor) is not Tensor:
+                    raise RuntimeError
+                shape, storage = tensor.shape, tensor.untyped_storage()
+            except RuntimeError:  # a subclass, or it is sparse, nested or inside `vmap`
                 with private.without_dispatch_modes():
-                    parts = dense_parts(tensor)
-                    elements += tensor.numel()
-                    shapes += [] if tensor.is_nested else [tensor.shape]
-            for part in parts:
-                storage = part.untyped_storage()
+                    plain = private.unwrapped(tensor)
+                    elements += plain.numel()
+                    shapes += [] if plain.is_nested else [plain.shape]
+                    storages = [part.untyped_storage() for part in dense_parts(plain)]
+                sizes.update({storage._cdata: rounded(storage.nbytes()) for storage in storages})
+            else:
+                shapes.append(shape)
+                elements += prod(shape)
                 sizes[storage._cdata] = rounded(storage.nbytes())
         return shapes[:8], elements, sum(sizes.values())
 

@@ -29,6 +29,11 @@ class _Gone:
     nbytes: int
 
 
+def _kinship(tensor: Tensor, block: Block, tensors: list[Tensor], blocks: list[Block]) -> bytes:
+    """Which earlier operands are the same tensor, and which share its storage."""
+    return bytes([other is tensor for other in tensors] + [other is block for other in blocks])
+
+
 def scan(
     known: dict[int, Block], values: Any, key: list[Any], tensors: list[Tensor], blocks: list[Block]
 ) -> None:
@@ -42,8 +47,7 @@ def scan(
             key += value.shape, value.stride(), value.dtype, trained, block.state, block.weight, block.foreign
             for earlier in blocks:
                 if earlier is block:  # `query is key` changes what runs
-                    key += [other is block for other in blocks], [other is value for other in tensors]
-                    key[-2:] = map(tuple, key[-2:])
+                    key.append(_kinship(value, block, tensors, blocks))
                     break
             tensors.append(value)
             blocks.append(block)
@@ -52,9 +56,10 @@ def scan(
         elif kind is float or kind is bool:
             key += kind, value
         elif kind is slice:
-            ends = value.start, value.stop, value.step
-            key.append(kind)
-            scan(known, ends, key, tensors, blocks)
+            ends = kind, value.start, value.stop, value.step
+            if not _AS_THEY_ARE.issuperset(map(type, ends[1:])):
+                raise Unusual
+            key += ends
         elif (kind is tuple or kind is list or kind is torch.Size) and len(value) <= MAX_LISTED:
             key += kind, len(value)
             scan(known, value, key, tensors, blocks)
@@ -89,7 +94,7 @@ def call(simulation: Simulation, function: Any, args: Any, kwargs: dict[str, Any
         return function(*args, **kwargs)
     result = None
     if recipe.runs:
-        with private.without_dispatch_modes():
+        with private.ready.without_dispatch_modes:
             result = function(*args, **kwargs)
             if recipe.zeroed:
                 private.zero(result.untyped_storage())

@@ -97,10 +97,8 @@ def count(simulation: Simulation, make: Callable[[], Subject], options: Options,
         if outcome.step is None:
             return outcome
         trace = outcome.step.trace()
-        flops = sum(trace.kernels[number].work.flops for number in trace.rows.kernel)
-        small = trace.memory.peak_bytes <= MAX_REAL_BYTES and flops <= MAX_REAL_FLOPS
         answers = simulation.oracle.answers
-        if small and answers and (outcome.error or not all(answer.is_condition for answer in answers)):
+        if answers and (outcome.error or not all(a.is_condition for a in answers)) and _is_small(trace):
             simulation.notes = dict(notes)
             simulation.set_realism(EVERYTHING)
             simulation.oracle.reversed.clear()
@@ -112,6 +110,11 @@ def count(simulation: Simulation, make: Callable[[], Subject], options: Options,
     finally:
         simulation.notes = notes
         simulation.set_realism(SMALL)
+
+
+def _is_small(trace: Trace) -> bool:
+    flops = sum(trace.kernels[number].work.flops for number in trace.rows.kernel)
+    return trace.memory.peak_bytes <= MAX_REAL_BYTES and flops <= MAX_REAL_FLOPS
 
 
 def _noting(real: Trace, assumed: Trace, message: str) -> Trace:

@@ -18,7 +18,7 @@ from floplens.worker.tracing.assumptions import Oracle
 from floplens.worker.tracing.ledger import KNOWN, MADE_UP, TOO_LARGE, UNKNOWN, Block, Ledger, dense_parts
 from floplens.worker.tracing.lines import Visit
 from floplens.worker.tracing.operators import Operator
-from floplens.worker.tracing.plans import PLANS, Fresh, Plan, Same
+from floplens.worker.tracing.plans import PLANS, Fresh, Same
 from floplens.worker.tracing.recording import Recording
 
 # How much of what can be computed is computed.
@@ -170,8 +170,9 @@ class Simulation:
             state = max(state, MADE_UP if operator.random_integers else UNKNOWN)
         if recording is not None:
             self.touch(recording, blocks)
-        if state <= MADE_UP and not self._fits(operator, plan):
-            state = UNKNOWN if operator.uninitialised and plan.float_bytes else TOO_LARGE
+        if state <= MADE_UP:
+            sizes = plan.float_bytes, plan.other_bytes
+            state = max(state, self.state_by_size(operator.uninitialised, *sizes, plan.kernel.work.macs))
         if operator.mutated:
             state = self._write(operator, args, kwargs, state)
         weight = weight and not operator.shape_only
@@ -191,14 +192,15 @@ class Simulation:
             self.record(plan.kernel, result)
         return result
 
-    def _fits(self, operator: Operator, plan: Plan) -> bool:
-        if operator.uninitialised and self.realism != EVERYTHING:
-            return plan.float_bytes <= 2**12 and plan.other_bytes <= self.other_limit
-        if plan.float_bytes > self.float_limit or plan.other_bytes > self.other_limit:
-            return False
-        if self.realism != SMALL:
-            self.real_budget -= plan.float_bytes + plan.other_bytes + plan.kernel.work.macs // 8
-        return self.real_budget >= 0 or max(plan.float_bytes, plan.other_bytes) <= 2**12
+    def state_by_size(self, uninitialised: bool, float_bytes: int, other_bytes: int, macs: int = 0) -> int:
+        """KNOWN if results of this size are to be computed."""
+        if uninitialised and self.realism != EVERYTHING:
+            fits = float_bytes <= 2**12 and other_bytes <= self.other_limit
+        elif fits := float_bytes <= self.float_limit and other_bytes <= self.other_limit:
+            if self.realism != SMALL:
+                self.real_budget -= float_bytes + other_bytes + macs // 8
+            fits = self.real_budget >= 0 or max(float_bytes, other_bytes) <= 2**12
+        return KNOWN if fits else UNKNOWN if uninitialised and float_bytes else TOO_LARGE
 
     def _write(self, operator: Operator, args: Any, kwargs: Any, state: int) -> int:
         """Gives the mutated operands their new state, and returns that of the results."""

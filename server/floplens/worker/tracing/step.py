@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
@@ -66,8 +67,8 @@ class Step:
     def grew(self) -> bool:
         """Whether the run made parameters, as lazy layers do. The next run is then the ordinary one."""
         with private.without_modes():
-            modules = inventory.modules_of(self.subject.model)
-            return any(id(t) not in self._numbers for m in modules for t in inventory.parameters_of(m))
+            tensors = chain.from_iterable(map(inventory.parameters_of, inventory.modules_of(self.subject.model)))
+            return not all(map(self._numbers.__contains__, map(id, tensors)))
 
     def _adopt(self, modules: list[nn.Module]) -> None:
         ledger, recording = self.simulation.ledger, self.recording
@@ -179,7 +180,6 @@ class Step:
             cls for cls in set(map(type, recording.modules)) if hooks.own_forward(cls) is Linear.forward
         }
         plain = {n for n, module in enumerate(recording.modules) if type(module) in linear}
-        calls = {n for n, call in enumerate(recording.calls) if call.layer in plain}
         extra = {
             n: k
             for n, k in enumerate(recording.kernels)
@@ -187,10 +187,8 @@ class Step:
         }
         variants: dict[int, int] = {}
         end = len(recording.row_kernel) if recording.backward_row < 0 else recording.backward_row
-        for row, (number, call) in enumerate(
-            zip(recording.row_kernel[:end], recording.row_call, strict=False)
-        ):
-            if number in extra and call in calls:
+        for row, number in enumerate(recording.row_kernel[:end] if plain else ()):
+            if number in extra and recording.calls[recording.row_call[row]].layer in plain:
                 if number not in variants:
                     variants[number] = len(recording.kernels)
                     kernel: Kernel = extra[number]
