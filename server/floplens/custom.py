@@ -7,6 +7,8 @@ Formula = Callable[..., int | Mapping[str, int]]
 AnyFormula = TypeVar("AnyFormula", bound=Formula)
 
 FORMULAS: dict[str, Formula] = {}
+LISTENERS: list[Callable[[str], None]] = []
+"""Each is told the name of an operator that gets a formula."""
 
 
 def formula(operator: object) -> Callable[[AnyFormula], AnyFormula]:
@@ -20,6 +22,8 @@ def formula(operator: object) -> Callable[[AnyFormula], AnyFormula]:
 
     def register(function: AnyFormula) -> AnyFormula:
         FORMULAS[name] = function
+        for listener in LISTENERS:
+            listener(name)
         return function
 
     return register

@@ -194,6 +194,19 @@ def test_a_users_formula_counts_and_follows_its_edits(check):
         assert (model["uncounted"], model["total"]["macs"]) == ([], factor * 4 * 8 * 4)
 
 
+def test_a_formula_for_one_of_torchs_operators_counts_though_its_shapes_are_known(check):
+    source = """
+        import floplens
+        {}
+
+        class Net(nn.Module):
+            def forward(self, x):
+                return x.exp()  #= macs={}
+    """
+    for line, macs in (("", 0), ("floplens.formula('aten::exp')(lambda x: x.numel())", 300 * 300), ("", 0)):
+        check(source.format(line, macs), "Net()", "300x300")
+
+
 def test_a_formula_that_returns_nonsense_is_an_error(session, write):
     path = write(CUSTOM + "\n    floplens.formula(mix)(lambda x, w: {'mac': 1})\n")
     (model,) = session.profile(path, "Net()", "4x8").to_dict()["models"]

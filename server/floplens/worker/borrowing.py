@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from floplens import custom
 from floplens.options import Options
 from floplens.results import Result
 from floplens.source import project, text
@@ -23,7 +22,7 @@ from floplens.source.scenario import Scenario
 from floplens.worker import failures, private
 from floplens.worker.patching import patch
 from floplens.worker.subject import Subject
-from floplens.worker.tracing import modes, plans, retries
+from floplens.worker.tracing import modes, retries
 from floplens.worker.tracing.ledger import KNOWN, ORDINARY, TOO_LARGE, UNKNOWN
 from floplens.worker.tracing.simulation import Simulation
 from floplens.worker.tracing.step import Scope
@@ -176,8 +175,6 @@ def count_live(
     def is_users(path: str) -> bool:
         return path == own_file or not (path.startswith("<") or project.is_installed(text.canonical(path)))
 
-    if custom.FORMULAS:
-        plans.forget()  # they may have been registered since the last call
     with _one_at_a_time, _leaving_no_trace():
         simulation = Simulation(options.on_gpu, protective=True)
         loan, described = _Loan(model, simulation), list[str]()

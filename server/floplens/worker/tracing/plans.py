@@ -63,6 +63,14 @@ def forget() -> None:
     RECIPES.clear()
 
 
+def _forget_if_known(name: str) -> None:
+    if any(plan.kernel.name == name for plan in PLANS.values()):
+        forget()
+
+
+custom.LISTENERS.append(_forget_if_known)
+
+
 def learn_recipe(key: Hashable, recipe: Any) -> None:
     RECIPES[key] = _learned_recipes[key] = recipe
 
