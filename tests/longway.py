@@ -14,7 +14,7 @@ EVERYTHING = Scope(
 )
 
 
-def _trace(make, options):
+def trace(make, options):
     def subject():
         model, *inputs = make()
         return Subject(model, tuple(inputs), {})
@@ -23,26 +23,26 @@ def _trace(make, options):
         outcome = retries.count(simulation, subject, options, EVERYTHING)
     if outcome.error:
         raise outcome.error
-    trace = outcome.trace
-    rows = list(zip([trace.kernels[number] for number in trace.rows.kernel], *trace.rows[1:], strict=True))
-    sites = [site._replace(parameters=sorted(site.parameters)) for site in trace.sites]
-    return trace._replace(kernels=None, rows=rows, sites=sites)._asdict()
+    found = outcome.trace
+    rows = list(zip([found.kernels[number] for number in found.rows.kernel], *found.rows[1:], strict=True))
+    sites = [site._replace(parameters=sorted(site.parameters)) for site in found.sites]
+    return found._replace(kernels=None, rows=rows, sites=sites)._asdict()
 
 
 def check_shortcuts(make, **options):
     """`make` returns the model and its inputs."""
     traces = []
-    for at in range(3):  # the long way, then learning the shortcuts, then with all of them known
+    for at in range(4):  # the long way, learning functions, learning layers, and with all of them known
         with pytest.MonkeyPatch.context() as changes:
             if at < 2:
                 plans.forget()
                 plans.export_learned()
-            else:
-                plans.import_learned(plans.export_learned())  # as the next worker gets them
+            elif learned := plans.export_learned():
+                plans.import_learned(learned)  # as the next worker gets them
             if at == 0:
                 changes.setattr(private, "is_plain", lambda: False)
                 changes.setattr(plans, "RULES", shapes.CORRECTIONS)
-            traces.append(_trace(make, Options(**options)))
+            traces.append(trace(make, Options(**options)))
     for name, expected in traces[0].items():
-        assert traces[1][name] == expected, name
-        assert traces[2][name] == expected, name
+        for quick in traces[1:]:
+            assert quick[name] == expected, name

@@ -1,5 +1,7 @@
 """What makes tracing quick must change no row, line or byte of a trace."""
 
+import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -10,7 +12,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from longway import check_shortcuts
+from floplens.options import Options
+from floplens.worker.tracing.simulation import Simulation
+from longway import check_shortcuts, trace
 
 
 class Alike(nn.Module):
@@ -99,6 +103,87 @@ class Types(nn.Module):
         return results, x.to(x.dtype, copy=True), x.sum(), x.sum(), x[:0] * 2, x[:0] * 2, x.max(0), x.max(0)
 
 
+SCALE = [2]
+
+
+class Norm(nn.Module):
+    def __init__(self, width, centred=False):
+        super().__init__()
+        self.weight, self.centred = nn.Parameter(torch.ones(width)), centred
+
+    def forward(self, x):
+        y = x.to(torch.float32)
+        if self.centred:
+            y = y - y.mean(-1, keepdim=True)
+        unused = y.transpose(0, 1).exp()  # noqa: F841  (it lives until the end)
+        y = y * torch.rsqrt(
+            y.pow(2).mean(-1, keepdim=True) + 1e-6,
+        )
+        return self.weight * F.silu(y, inplace=True).to(x.dtype)
+
+
+class Turning(nn.Module):
+    def forward(self, x):
+        return (x + 1).transpose(0, 1)
+
+
+class Switched(nn.Module):
+    def __init__(self, is_on):
+        super().__init__()
+        self.register_buffer("is_on", torch.tensor(is_on))
+
+    def forward(self, x):
+        return x.exp() if self.is_on else x + x * 2
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x + 1
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        seen = self.seen
+        seen += (1,)
+        return x + 1
+
+
+class Global(nn.Module):
+    def forward(self, x):
+        return x.exp() if SCALE[0] == 2 else x + x * 2
+
+
+class Leaves(nn.Module):
+    """The user's own small layers. Only a Norm may be repeated without running it."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.Sequential(*(Norm(256, centred=at % 3 == 2) for at in range(9)))
+        self.turns = nn.Sequential(*(Turning() for _ in range(4)))
+        self.switches = nn.Sequential(*(Switched(at < 4) for at in range(8)))
+        self.counting = nn.Sequential(*(Counting() for _ in range(4)))
+        self.growing = nn.Sequential(*(Growing() for _ in range(4)))
+        self.reading = Global()
+
+    def forward(self, x):
+        x = self.growing(self.counting(self.switches(self.turns(self.norms(x)))))
+        for SCALE[0] in (2, 2, 2, 2, 3):
+            x = self.reading(x)
+        x = self.norms[0](x)
+        with mock.patch.object(torch, "rsqrt", lambda x: 1 / x.sqrt()):
+            x = self.norms[0](x)
+        return x.repeat(sum(each.calls for each in self.counting), sum(len(g.seen) for g in self.growing))
+
+
 def generator():
     """The bias is not cancelled, since a view lies between it and the norm."""
     layers = nn.Linear(8, 32 * 4096), nn.Unflatten(1, (32, 64, 64)), nn.BatchNorm2d(32), nn.Flatten()
@@ -117,6 +202,7 @@ MODELS = {
     "generator": generator,
     "alike": lambda: (Alike(), torch.randn(128, 2, 256)),
     "edited": lambda: (Edited(), torch.randn(4, 8)),
+    "leaves": lambda: (Leaves(), torch.randn(300, 256)),
     "twins": lambda: (Twins(), torch.randn(2, 64, 300)),
     "types": lambda: (Types(), torch.randn(1500, 1000, requires_grad=True)),
 }
@@ -172,3 +258,24 @@ def test_a_padding_that_is_no_integer_fails_though_an_equal_one_is_known(check):
                 return self.wrong(x)  #= error: float
     """
     check(source, "Net()", "1x8x64x64")
+
+
+def test_a_known_model_runs_neither_its_operators_nor_its_norms():
+    ran = Counter()
+
+    def count(frame, event, argument):
+        ran[frame.f_code] += event == "call"
+
+    def make():
+        layers = (layer for _ in range(5) for layer in (nn.Linear(256, 256), Norm(256)))
+        return nn.Sequential(*layers), torch.randn(300, 256)
+
+    check_shortcuts(make)
+    before = sys.getprofile()
+    sys.setprofile(count)
+    try:
+        trace(make, Options())
+    finally:
+        sys.setprofile(before)
+    assert (ran[Norm.forward.__code__], ran[nn.Linear.forward.__code__]) == (1, 1)
+    assert ran[Simulation.compute.__code__] == 0

@@ -12,7 +12,7 @@ import torch.utils.checkpoint as checkpoint
 from torch import Tensor, nn
 
 from floplens.worker.patching import patch
-from floplens.worker.tracing import stock
+from floplens.worker.tracing import leaves
 from floplens.worker.tracing.simulation import current
 
 MADE_AT = "_floplens_made_at"
@@ -83,9 +83,9 @@ def install(undo: ExitStack) -> None:
         frame = sys._getframe(1)
         if frame.f_globals is _MODULES_OWN:
             frame = frame.f_back or frame
-        if type(module) in stock.LAYERS and simulation.repeats and recording.open:
-            if len(args) == 1 and type(args[0]) is Tensor and not kwargs:
-                return stock.call(simulation, recording, module, frame, call_impl, args[0])
+        if len(args) == 1 and not kwargs and simulation.repeats and recording.open:
+            if type(args[0]) is Tensor and not len(module._modules):
+                return leaves.call(simulation, recording, module, frame, call_impl, args[0])
         return recording.call_layer(module, frame, call_impl, args, kwargs)
 
     @functools.wraps(start)

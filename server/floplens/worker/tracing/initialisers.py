@@ -1,4 +1,4 @@
-"""Makes and fills tensors while a model is built: that has no cost to record, and random values are left out."""
+"""Makes and fills tensors while a model is built, when no cost is recorded and random values are left out."""
 
 import functools
 from collections.abc import Callable
@@ -32,7 +32,9 @@ def _allocate(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> 
     ):
         return repeats.call(simulation, function, args, kwargs)
     nbytes, uninitialised = prod(shape) * dtype.itemsize, function is _empty
-    state = simulation.state_by_size(uninitialised, *((nbytes, 0) if dtype.is_floating_point else (0, nbytes)))
+    state = simulation.state_by_size(
+        uninitialised, *((nbytes, 0) if dtype.is_floating_point else (0, nbytes))
+    )
     if state == KNOWN:
         with private.without_dispatch_modes():
             tensor = (_zeros if uninitialised else function)(*args, **kwargs)

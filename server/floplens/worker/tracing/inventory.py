@@ -51,7 +51,7 @@ def _nbytes(tensor: Tensor) -> int:
 
 
 def _walk(recording: Recording, model: nn.Module) -> Iterator[tuple[str, nn.Module, int, int]]:
-    """Each layer once, with its path and number. One that ran without being registered also gets its caller."""
+    """Each layer once, with its path and number. One that ran unregistered also gets its caller."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
     for path, module in model.named_modules(seen):

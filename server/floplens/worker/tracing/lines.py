@@ -83,13 +83,13 @@ class Lines:
 
     def locate(self, frame: FrameType | None) -> Visit:
         if frame is not None and type(mark := frame.f_trace) is Mark:
-            return self._visit(mark, frame) if mark.file >= 0 else mark.visit
+            return self.visit(mark, frame.f_lineno, frame.f_lasti) if mark.file >= 0 else mark.visit
         unseen = []
         while frame is not None:
             mark = frame.f_trace
             if type(mark) is Mark:
                 called = mark.file >= 0
-                visit = self._visit(mark, frame) if called else mark.visit
+                visit = self.visit(mark, frame.f_lineno, frame.f_lasti) if called else mark.visit
                 break
             unseen.append(frame)
             frame = frame.f_back
@@ -104,15 +104,14 @@ class Lines:
                 file = self.file_number(path) if isinstance(path, str) else -1
             if file >= 0 and frame.f_code.co_filename == path:
                 mark = frame.f_trace = Mark(visit, file, frame.f_trace)
-                visit, called = self._visit(mark, frame), True
+                visit, called = self.visit(mark, frame.f_lineno, frame.f_lasti), True
             elif called:
                 frame.f_trace = Mark(visit, -1, frame.f_trace)
                 called = False
         return visit
 
-    def _visit(self, mark: Mark, frame: FrameType) -> Visit:
+    def visit(self, mark: Mark, line: int, instruction: int) -> Visit:
         """The user's frame has just made a new call: on the same pass over its line, or on the next."""
-        line, instruction = frame.f_lineno, frame.f_lasti
         visit = mark.visits.get(line)
         if visit is None or instruction <= visit.instruction:
             above = mark.visit.place

@@ -147,6 +147,7 @@ class _Operators(private.DispatchMode):
         if operator is None:
             operator = _OPERATORS[func] = _classify(func)
         simulation, kwargs = self.simulation, kwargs or {}
+        simulation.dispatched += 1
         # The user's devices have been redirected, so a move to meta is torch working out a shape for itself.
         if operator.run is _unrecorded or (
             kwargs and operator.name == "_to_copy" and kwargs.get("device") == _META

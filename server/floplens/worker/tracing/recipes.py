@@ -90,8 +90,6 @@ def watched(
                 is_idle = function.__name__ in _IDLE and not watch.computed and result is tensors[0]
                 runs = not watch.shaped and not is_idle
                 recipe = _recipe(simulation, watch, runs, first, result, tensors, blocks, before)
-                if recording is not None:
-                    recording.followed.append((first, recipe, blocks + watch.made))
         except (Unusual, LookupError, RuntimeError):
             pass
         plans.learn_recipe(signature, recipe)

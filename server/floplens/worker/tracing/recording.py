@@ -156,6 +156,11 @@ class Recording:
         visit.result = recipe.shown
         return first
 
+    def show(self, visit: Visit, shown: Any) -> None:
+        """Makes a shape and a type the latest result of the line."""
+        visit.clock = self._clock = self._clock + 1
+        visit.result = shown
+
     def _note_result(self, visit: Visit, result: Tensor) -> None:
         self._clock += 1
         visit.clock = self._clock

@@ -22,8 +22,8 @@ _is_grad_enabled = torch.is_grad_enabled
 class _Gone:
     """In the place of a Block, for a storage that lived only inside a call."""
 
-    __slots__ = ("born", "died", "nbytes")
-    weight, sources = False, 0
+    __slots__ = ("born", "died", "nbytes", "owner", "sources", "state")
+    weight, parameter = False, -1
     born: int
     died: int
     nbytes: int
@@ -116,27 +116,25 @@ def follow(
     if recording is not None and visit is not None:
         simulation.visit = visit
         first = recording.add_all(recipe, visit)
-        if recipe.reads:
-            recording.followed.append((first, recipe, blocks))
-            for at in recipe.touched:
-                block = blocks[at]
-                sources |= block.sources
-                if block.owner is not recording:
-                    recording.adopt(block)
-                if block.parameter >= 0:
-                    visit.place.parameters.add(block.parameter)
+        recording.followed.append((first, recipe, blocks))
+        for at in recipe.touched:
+            block = blocks[at]
+            sources |= block.sources
+            if block.owner is not recording:
+                recording.adopt(block)
+            if block.parameter >= 0:
+                visit.place.parameters.add(block.parameter)
     for at, state in recipe.states:
         blocks[at].state = state
     for nbytes, state, weight, born, died, layout in recipe.made:
         if died is None:
             tensor = phantom.make(layout) if layout else result
             block = simulation.ledger.add(tensor.untyped_storage(), nbytes, state, weight)
-            block.owner, block.sources = recording, sources
         else:
             tensor, block = None, _Gone()
             block.nbytes, block.died = nbytes, first + died
         if recording is not None:
-            block.born = first + born
+            block.owner, block.born, block.sources = recording, first + born, sources
             recording.blocks.append(block)
         blocks.append(block)
         tensors.append(tensor)

@@ -77,10 +77,12 @@ class Simulation:
         self.last_choice: tuple[Block, Block, int] | None = None
         """The scores of the last top-k, the best of them, and k."""
         self.watch: Watch | None = None
+        self.dispatched = 0
+        """How many operators have taken the long way."""
         self.pure_names: dict[Any, str] = {}
         """Of the functions and layers that may be repeated, and the empty string for the others."""
-        self.layer_code: dict[type, Any] = {}
-        """See `stock.py`."""
+        self.closed: dict[type, Any] = {}
+        """What `leaves.py` has found of each class in this recording."""
         self.checks_made_up_indices = False
         self.autocast_weights: dict[int, tuple[Tensor, Tensor]] = {}
         self.has_cuda_autocast = False
@@ -96,7 +98,7 @@ class Simulation:
 
     def record_into(self, recording: Recording | None) -> None:
         self.recording, self.visit = recording, None
-        self.layer_code.clear()
+        self.closed.clear()
         allowed = self.realism == SMALL and not (recording and recording.keeps_gradients)
         self.repeats = f"{recording is None}{self.on_gpu}{self.protective}" if allowed else ""
         """The simulation's part in the signature of a recipe; empty while none applies."""

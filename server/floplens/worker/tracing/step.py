@@ -67,7 +67,9 @@ class Step:
     def grew(self) -> bool:
         """Whether the run made parameters, as lazy layers do. The next run is then the ordinary one."""
         with private.without_modes():
-            tensors = chain.from_iterable(map(inventory.parameters_of, inventory.modules_of(self.subject.model)))
+            tensors = chain.from_iterable(
+                map(inventory.parameters_of, inventory.modules_of(self.subject.model))
+            )
             return not all(map(self._numbers.__contains__, map(id, tensors)))
 
     def _adopt(self, modules: list[nn.Module]) -> None:
