@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from inspect import unwrap
 from math import prod
 from types import CodeType, FunctionType
@@ -213,10 +213,14 @@ class Findings:
     def _unregistered(self) -> Iterator[Finding]:
         """A list of one is left alone: that is how a layer is hidden on purpose."""
         modules = self.recording.modules
-        registered = {id(modules[at]) for at, layer in enumerate(self.layers) if "<" not in layer.path}
         for module in modules:
             for name, value in vars(module).items() if self._methods(type(module)) else ():
                 if type(value) in _COLLECTIONS and len(value) > 1 and name != "_modules":
                     for item in value.values() if isinstance(value, dict) else value:
-                        if isinstance(item, nn.Module) and id(item) not in registered:
+                        if isinstance(item, nn.Module) and id(item) not in self._registered:
                             yield from self._of_layer("plain-list", item, name)
+
+    @cached_property
+    def _registered(self) -> set[int]:
+        modules = self.recording.modules
+        return {id(modules[at]) for at, layer in enumerate(self.layers) if "<" not in layer.path}

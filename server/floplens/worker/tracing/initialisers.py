@@ -26,15 +26,14 @@ def _allocate(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> 
     if (
         simulation.recording is not None
         or not simulation.repeats
-        or not (args and all(type(side) is int and 0 < side < 2**31 for side in shape))
+        or not (args and all(type(side) is int and side > 0 for side in shape) and prod(shape) < 2**56)
         or not (_FACTORY_OPTIONS.issuperset(kwargs) and isinstance(dtype, torch.dtype) and dtype in CODES)
         or not private.is_plain()
     ):
         return repeats.call(simulation, function, args, kwargs)
     nbytes, uninitialised = prod(shape) * dtype.itemsize, function is _empty
-    state = simulation.state_by_size(
-        uninitialised, *((nbytes, 0) if dtype.is_floating_point else (0, nbytes))
-    )
+    float_bytes = nbytes * dtype.is_floating_point
+    state = simulation.state_by_size(uninitialised, float_bytes, nbytes - float_bytes)
     if state == KNOWN:
         with private.without_dispatch_modes():
             tensor = (_zeros if uninitialised else function)(*args, **kwargs)

@@ -24,12 +24,12 @@ def _tensors(table: Mapping[str, Tensor | None]) -> list[Tensor]:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """As `model.modules()`, which is slower for building every path."""
-    found: dict[int, nn.Module] = {}
+    found = {id(model): model}
 
     def add(module: nn.Module) -> None:
-        found[id(module)] = module
         for _, child in module._modules.items():
-            if child is not None and id(child) not in found:
+            if child is not None and (identity := id(child)) not in found:
+                found[identity] = child
                 add(child)
 
     add(model)

@@ -22,13 +22,13 @@ from floplens.worker.tracing import (
     hooks,
     initialisers,
     irregular,
-    recipes,
     repeats,
     threads,
     values,
 )
 from floplens.worker.tracing.ledger import KNOWN
 from floplens.worker.tracing.operators import Operator
+from floplens.worker.tracing.recipes import TRIVIAL
 from floplens.worker.tracing.recording import VIEW
 from floplens.worker.tracing.simulation import NotDense, Simulation, current
 
@@ -252,15 +252,15 @@ class _Functions(TorchFunctionMode):
         self.simulation = simulation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run: Any = _FUNCTIONS.get(func) or (func not in recipes.TRIVIAL and repeats.call)
+        run: Any = _FUNCTIONS.get(func) or (func not in TRIVIAL and repeats.call)
         try:
-            if kwargs:
-                if "device" in kwargs or "pin_memory" in kwargs:
-                    kwargs = devices.redirected(kwargs, _CPU)
-                if "generator" in kwargs:
-                    kwargs = {**kwargs, "generator": None}
-                return run(self.simulation, func, args, kwargs) if run else func(*args, **kwargs)
-            return run(self.simulation, func, args, {}) if run else func(*args)
+            if not kwargs:
+                return run(self.simulation, func, args, {}) if run else func(*args)
+            if "device" in kwargs or "pin_memory" in kwargs:
+                kwargs = devices.redirected(kwargs, _CPU)
+            if "generator" in kwargs:
+                kwargs = {**kwargs, "generator": None}
+            return run(self.simulation, func, args, kwargs) if run else func(*args, **kwargs)
         except Exception as error:
             _note_call(
                 self.simulation, error, getattr(func, "__name__", ""), (*args, *(kwargs or {}).values())

@@ -25,7 +25,7 @@ VIEW = Kernel("view", "view", "float32", Work(), launches=0)
 
 _OPEN = Call(0, -1, -1, False, (), 0, (), 0, 0)
 """Holds the place of a call until it ends."""
-_PLAIN = (int, float, bool, str, type(None), nn.Module, type)
+_PLAIN = (type(None), int, float, str, torch.dtype, torch.device, nn.Module, type)
 
 
 class TooManyOperators(BaseException):
@@ -36,8 +36,8 @@ def tensors_within(value: object, found: list[Tensor], seen: set[int], depth: in
     """The tensors in any nesting of sequences, mappings and objects."""
     if isinstance(value, Tensor):
         found.append(value)
-    elif value is not None and not isinstance(value, _PLAIN) and depth < 12 and id(value) not in seen:
-        seen.add(id(value))
+    elif not isinstance(value, _PLAIN) and depth < 12 and (identity := id(value)) not in seen:
+        seen.add(identity)
         for item in _items(value):
             tensors_within(item, found, seen, depth + 1)
     return found
@@ -168,9 +168,8 @@ class Recording:
             visit.result = (result.shape, result.dtype)
 
     def layer_number(self, module: nn.Module) -> int:
-        number = self._module_numbers.get(id(module))
-        if number is None:
-            number = self._module_numbers[id(module)] = len(self.modules)
+        number = self._module_numbers.setdefault(id(module), len(self.modules))
+        if number == len(self.modules):
             self.modules.append(module)
         return number
 

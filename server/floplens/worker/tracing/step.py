@@ -74,19 +74,22 @@ class Step:
 
     def _adopt(self, modules: list[nn.Module]) -> None:
         ledger, recording = self.simulation.ledger, self.recording
+
+        def adopt_weight(tensor: torch.Tensor, parameter: int) -> None:
+            for block in ledger.all_of(tensor):
+                block.weight, block.parameter = True, parameter
+                if block.owner is not recording:
+                    recording.adopt(block)
+
         for module in modules:
-            parameters = inventory.parameters_of(module)
-            for tensor in parameters:
-                if id(tensor) not in self._numbers:
-                    self._numbers[id(tensor)] = len(self._numbers)
+            for tensor in inventory.parameters_of(module):
+                number = self._numbers.setdefault(id(tensor), len(self._parameters))
+                if number == len(self._parameters):
                     self._parameters.append(tensor)
                     tensor.grad = None
-            for tensor in parameters + inventory.buffers_of(module):
-                for block in ledger.all_of(tensor):
-                    block.weight = True
-                    block.parameter = self._numbers.get(id(tensor), -1)
-                    if block.owner is not recording:
-                        recording.adopt(block)
+                adopt_weight(tensor, number)
+            for tensor in inventory.buffers_of(module):
+                adopt_weight(tensor, self._numbers.get(id(tensor), -1))
         found = tensors_within((self.subject.args, self.subject.kwargs), [], set())
         inputs = list({id(tensor): tensor for tensor in found}.values())
         blocks = {id(block): block for tensor in inputs for block in ledger.all_of(tensor)}
