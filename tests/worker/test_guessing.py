@@ -315,3 +315,40 @@ def test_arguments_come_from_the_section_of_a_config_that_has_them_together(chec
                 super().__init__(*(nn.Linear(width, width) for _ in range(depth)), nn.Linear(width, outputs))
     """)
     assert model["scenario"]["model"] == "Net(width=48, outputs=5, depth=2)"
+
+
+STEPS = {
+    "classes": ("x, y = batch", "F.cross_entropy(self.fc(x), y)", "torch.randint(0, 2, (1,))"),
+    "numbers": ("x, y = batch", "F.mse_loss(self.fc(x), y)", "torch.randn(1, 5)"),
+    "keys": ("x = batch['features']", "self.fc(x).sum()", "{'features': torch.randn(1, 20)}"),
+}
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_a_lightning_module_without_forward_runs_its_training_step(check, write, case):
+    base = """
+        class LightningModule(nn.Module):
+            def forward(self, *args, **kwargs):
+                return super().forward(*args, **kwargs)
+    """
+    write(base, "framework.py")
+    unpacking, loss, expected = STEPS[case]
+    source = f"""
+        from framework import LightningModule
+
+        class Net(LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc = nn.Linear(20, 5)
+
+            def shared(self, batch):
+                {unpacking}
+                return {loss}  #= macs=20 * 5
+
+            def training_step(self, batch, batch_idx):
+                return self.shared(batch)
+    """
+    scenario = check(source)["scenario"]
+    assert (scenario["method"], scenario["origin"]) == ("training_step", "guessed")
+    assert expected in scenario["input"]
+    assert scenario["input"].endswith(", 0")

@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -48,6 +48,18 @@ def _example(model: nn.Module) -> str | None:
     example = getattr(model, "example_input_array", None)
     spread = "" if isinstance(example, Tensor) else "**" if isinstance(example, dict) else "*"
     return None if example is None else f"{spread}model.example_input_array"
+
+
+def _lacks_forward(model: nn.Module) -> bool:
+    """Lightning's base class has one, which only calls torch's to raise its error."""
+    forward = own_forward(type(model))
+    is_lightnings = getattr(forward, "__qualname__", "") == "LightningModule.forward"
+    return (is_lightnings or forward is own_forward(nn.Module)) and "forward" not in vars(model)
+
+
+def _has_training_step(model: nn.Module, is_users: Callable[[str], bool]) -> bool:
+    step = getattr(type(model), "training_step", None)
+    return inspect.isfunction(step) and is_users(inspect.unwrap(step).__code__.co_filename)
 
 
 def _with_shapes(
@@ -130,14 +142,12 @@ class Caller:
         shapes = None if scenario.input is None else shapes_in(scenario.input)
         if scenario.input is not None and shapes is None:
             return self._run(scenario.input, GIVEN)
-        if (
-            scenario.method == "forward"
-            and own_forward(type(model)) is own_forward(nn.Module)
-            and "forward" not in vars(model)
-        ):
-            return Found(
-                scenario, NotImplementedError(f"{type(model).__name__} has no forward method to run")
-            )
+        if scenario.method == "forward" and _lacks_forward(model):
+            if shapes or not _has_training_step(model, self.trials.scope.has_file):
+                problem = NotImplementedError(f"{type(model).__name__} has no forward method to run")
+                return Found(scenario, problem)
+            scenario = self.scenario = scenario._replace(method="training_step")
+            authors_inputs = ()
         for text in (
             () if shapes else list(dict.fromkeys(filter(None, [*authors_inputs, _example(model)])))[:4]
         ):

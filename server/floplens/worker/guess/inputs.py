@@ -76,7 +76,9 @@ def _by_name(name: str, facts: Facts, annotation: str, first: bool) -> list[Opti
     return [Option(text) for text in words.others_for(name) if text in ("False", "True", "0.5", "'cpu'")]
 
 
-def _containers(usage: Usage, annotation: str, tensors: list[Option], facts: Facts) -> list[Option]:
+def _containers(
+    usage: Usage, annotation: str, tensors: list[Option], facts: Facts, classifies: bool
+) -> list[Option]:
     if usage.keys or (usage.attributes and not hasattr(nn.Parameter, usage.attributes[0][0])):
         keys = list(dict.fromkeys(path[0] for path in usage.keys or usage.attributes))
         fields = [next((o for o in _by_name(key, facts, "", False) if o.tensors), None) for key in keys]
@@ -93,6 +95,8 @@ def _containers(usage: Usage, annotation: str, tensors: list[Option], facts: Fac
             for f in fields
         ]
         wholes = [[field or plain for field in fields] for plain in tensors[:3]]
+        if classifies and words.LABEL.match(usage.item_names[-1]) and not facts.has_table:
+            wholes[:0] = [[*items[:-1], one(INDEX, 1, high=2)] for items in wholes[:1]]
         return [
             Option(f"({', '.join(o.template for o in items)},)", tuple(t for o in items for t in o.tensors))
             for items in wholes
@@ -133,6 +137,17 @@ def forward_of(model: nn.Module, method: str) -> Any:
     return getattr(function, "__func__", function), list(inspect.signature(function).parameters.values())
 
 
+def _usage(model: nn.Module, function: Any, name: str) -> Usage:
+    """A batch is often handed straight to another method, which takes it apart."""
+    usage = usage_of(function, name)
+    helpers = (inspect.getattr_static(model, path, None) for path in usage.fed_to)
+    for helper in filter(inspect.isfunction, () if usage.keys or usage.items else helpers):
+        for parameter in list(inspect.signature(helper).parameters)[1:2]:
+            if (inner := usage_of(helper, parameter)).keys or inner.item_names:
+                return inner
+    return usage
+
+
 def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]:
     function, parameters = forward_of(model, method)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -147,6 +162,8 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
             written = written_shapes(
                 source[0], source[2], ast.get_docstring(source[1]) or "" if source[1] else ""
             )
+    owner = ast.unparse(source[1]) if source and source[1] and method.endswith("_step") else ""
+    classifies = bool(re.search("cross_?entropy|nll", owner, re.IGNORECASE))
     tensors = facts.tensors()
     if not named:
         return [Argument("input", False, tensors)] if parameters else []
@@ -156,7 +173,7 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
         tensors = [option for option in tensors if option.tensors[0].kind != INDEX]
     arguments = []
     for position, parameter in enumerate(named):
-        name, usage = parameter.name, usage_of(function, parameter.name)
+        name, usage = parameter.name, _usage(model, function, parameter.name)
         annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
         optional = parameter.default is not parameter.empty and (
             position > 0 or parameter.default is not None
@@ -164,8 +181,9 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
         if optional and parameter.default is not None:
             continue
         options = [facts.written(written[name], name)] if name in written else []
+        options += [Option("0")] if method != "forward" and words.STEP_NUMBER.match(name) else []
         options += [Option(repr(value).replace("{", "{{").replace("}", "}}")) for value in usage.strings[:3]]
-        containers = _containers(usage, annotation, tensors, facts)
+        containers = _containers(usage, annotation, tensors, facts, classifies)
         certain = (
             usage.keys
             or usage.item_keys

@@ -81,6 +81,7 @@ LAYER = re.compile(
 # The arguments of `forward`.
 TOKENS = re.compile(r"(^|_)(ids?|idx|tokens?|text|words?|indices|captions?|seq|sentences?|src|tgt|trg)$")
 TIMESTEP = re.compile(r"^(t|ts|times?|time_?steps?|steps?|sigmas?|noise_levels?)$")
+STEP_NUMBER = re.compile(r"^(batch|optimizer|dataloader)_(idx|index|nb)$")
 LABEL = re.compile(r"^(y|c|labels?|class(es)?|class_\w+|targets?|gt\w*|cond)$")
 MASK = re.compile(r"mask|_bias$")
 LENGTHS = re.compile(r"len(gth)?s?$")
