@@ -1,11 +1,11 @@
-"""Traces a model with and without the tracer's shortcuts: recipes, blueprints and rules for shapes."""
+"""Traces a model with and without the shortcuts: recipes, blueprints, closed layers and rules for shapes."""
 
 import pytest
 
 from floplens.options import Options
 from floplens.worker import private
 from floplens.worker.subject import Subject
-from floplens.worker.tracing import modes, plans, retries, shapes
+from floplens.worker.tracing import closed, modes, plans, retries, shapes
 from floplens.worker.tracing.simulation import Simulation
 from floplens.worker.tracing.step import Scope
 
@@ -41,6 +41,7 @@ def check_shortcuts(make, **options):
                 plans.import_learned(learned)  # as the next worker gets them
             if at == 0:
                 changes.setattr(private, "is_plain", lambda: False)
+                changes.setattr(closed, "of", lambda cls: None)
                 changes.setattr(plans, "RULES", shapes.CORRECTIONS)
             traces.append(trace(make, Options(**options)))
     for name, expected in traces[0].items():

@@ -130,9 +130,8 @@ def _learn(
         passing = Recipe(False, False, kernels, [], [], [], [], [-1], None, shown)
         return Whole([Stage(passing, [], 0)], this[4:], shown)
     places = {id(block): at for at, block in enumerate(blocks)}
-    if len(places) < len(blocks) or kernels != [
-        kernel for _, recipe, _ in followed for kernel in recipe.kernels
-    ]:
+    from_recipes = [kernel for _, recipe, _ in followed for kernel in recipe.kernels]
+    if len(places) < len(blocks) or kernels != from_recipes:
         raise Unusual
     returned = None if result is source else recording.ledger.of(result)
     stages = []
@@ -143,11 +142,7 @@ def _learn(
         made, results = list(recipe.made), [-1]
         for at, block in enumerate(named[count:]):
             places[id(block)] = len(places)
-            if (
-                block is returned
-                and made[at].layout == phantom.layout_of(result)
-                and not result.storage_offset()
-            ):
+            if block is returned and made[at].layout == phantom.layout_of(result):
                 results, returned = [at], None
             elif block.died == ALIVE:
                 raise Unusual
