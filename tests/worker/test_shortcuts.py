@@ -99,7 +99,7 @@ class Types(nn.Module):
 
     def forward(self, x):
         kinds = torch.float32, torch.bfloat16, torch.bool, torch.uint8, torch.float8_e4m3fn, torch.complex64
-        results = [x.t().to(kind).contiguous().to(kind) for kind in kinds * 2]
+        results = [x.detach().t().to(kind).contiguous().to(kind) for kind in kinds * 2]
         return results, x.to(x.dtype, copy=True), x.sum(), x.sum(), x[:0] * 2, x[:0] * 2, x.max(0), x.max(0)
 
 

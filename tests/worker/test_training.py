@@ -234,3 +234,25 @@ def test_sweeps_change_one_axis(session):
     assert flops("Linear(8, 8, bias=False)", "2x5x8", "BATCH=3") == [128 * 15]
     with pytest.raises(ValueError, match="no resolution"):
         flops("Linear(8, 8)", "2x8", "resolution")
+
+
+def test_an_import_inside_forward_does_not_add_to_the_peak(check, write):
+    optional = """
+        try:
+            import absent
+        except ImportError as error:
+            PROBLEM = error
+    """
+    write(optional, "optional.py")
+    source = """
+        class Net(nn.Module):
+            def part(self, x):
+                y = x * 2
+                from optional import PROBLEM
+                return y.sum()
+
+            def forward(self, x):
+                return x + self.part(x)
+    """
+    peak = check(source, "Net()", "torch.randn(1024, 1024)")["memory"]["peak_bytes"]
+    assert peak == 2 * 4 * 1024 * 1024 + 512

@@ -29,8 +29,8 @@ class Dataflow:
     def rows_of(self, *names: str) -> list[int]:
         recording = self.recording
         wanted = {n for n, kernel in enumerate(recording.kernels) if kernel.name.endswith(names)}
-        end = len(recording.row_kernel) if recording.backward_row < 0 else recording.backward_row
-        return [row for row in range(end) if recording.row_kernel[row] in wanted] if wanted else []
+        rows = range(recording.forward_rows if wanted else 0)
+        return [row for row in rows if recording.row_kernel[row] in wanted]
 
     @cached_property
     def _readers(self) -> dict[int, list[int]]:

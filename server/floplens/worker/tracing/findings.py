@@ -167,8 +167,7 @@ class Findings:
     def _waits(self) -> Iterator[Finding]:
         recording = self.recording
         waits = {number for number, kernel in enumerate(recording.kernels) if kernel.kind == "sync"}
-        end = len(recording.row_kernel) if recording.backward_row < 0 else recording.backward_row
-        for row in range(end) if waits else ():
+        for row in range(recording.forward_rows) if waits else ():
             if recording.row_kernel[row] in waits and self._is_users(row) and (line := self._line_of(row)):
                 yield Finding("synchronisation", *line, rows=[row])
 

@@ -95,6 +95,10 @@ class Recording:
         self._clock = 0
         ledger.rows = self.row_kernel
 
+    @property
+    def forward_rows(self) -> int:
+        return len(self.row_kernel) if self.backward_row < 0 else self.backward_row
+
     def adopt(self, block: Block) -> None:
         """Counts a storage that existed before the run."""
         block.owner = self

@@ -94,6 +94,8 @@ def count(simulation: Simulation, make: Callable[[], Subject], options: Options,
     notes = dict(simulation.notes)
     try:
         outcome = settle(simulation, make, options, scope)
+        if outcome.step is not None and outcome.step.may_have_leaked():
+            outcome = settle(simulation, make, options, scope)
         if outcome.step is None:
             return outcome
         trace = outcome.step.trace()

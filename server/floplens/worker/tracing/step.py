@@ -18,6 +18,7 @@ from floplens.worker.subject import Subject, precision_region
 from floplens.worker.tracing import hooks, inventory, memory, optimizers
 from floplens.worker.tracing.dataflow import Dataflow
 from floplens.worker.tracing.findings import Findings
+from floplens.worker.tracing.ledger import ALIVE
 from floplens.worker.tracing.recording import Recording, TooManyOperators, rounded, tensors_within
 from floplens.worker.tracing.simulation import Simulation
 
@@ -43,6 +44,7 @@ class Step:
         self.input_count = 0
         self._input_sizes = (0, 0)
         self._returned: set[int] = set()
+        self._imported = False
 
     def run(self) -> "Step":
         """A failure is left in `error`, with all that ran before it recorded."""
@@ -55,8 +57,10 @@ class Step:
             hooks.watch_forward(undo, modules)
             undo.enter_context(torch.set_grad_enabled(self.options.train))
             self.simulation.record_into(recording)
+            imported = len(sys.modules)
             try:
                 self._step()
+                self._imported = len(sys.modules) > imported
             except (Exception, SystemExit, TooManyOperators) as error:
                 self.error = error
             finally:
@@ -71,6 +75,11 @@ class Step:
                 map(inventory.parameters_of, inventory.modules_of(self.subject.model))
             )
             return not all(map(self._numbers.__contains__, map(id, tensors)))
+
+    def may_have_leaked(self) -> bool:
+        """An import during the run may hold on to the frames above it, and so to their tensors."""
+        end, blocks = self.recording.forward_rows, self.recording.blocks if self._imported else ()
+        return any(0 <= block.born < end and block.died == ALIVE for block in blocks)
 
     def _adopt(self, modules: list[nn.Module]) -> None:
         ledger, recording = self.simulation.ledger, self.recording
@@ -191,8 +200,7 @@ class Step:
             if k.name in ("aten::add", "aten::add_", "aten::clone")
         }
         variants: dict[int, int] = {}
-        end = len(recording.row_kernel) if recording.backward_row < 0 else recording.backward_row
-        for row, number in enumerate(recording.row_kernel[:end] if plain else ()):
+        for row, number in enumerate(recording.row_kernel[: recording.forward_rows] if plain else ()):
             if number in extra and recording.calls[recording.row_call[row]].layer in plain:
                 if number not in variants:
                     variants[number] = len(recording.kernels)
