@@ -23,6 +23,7 @@ from floplens.worker.tracing.simulation import current
 
 LAYERS = "Linear Conv1d Conv2d Conv3d BatchNorm1d BatchNorm2d BatchNorm3d LayerNorm GroupNorm RMSNorm".split()
 _PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device))
+_REGISTERED = (nn.Module, Tensor)
 _CONTAINERS = frozenset((dict, OrderedDict, set, list))
 
 
@@ -131,12 +132,10 @@ def _quick_assignment(original: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(original)
     def assign(module: nn.Module, name: str, value: Any) -> None:
-        own = vars(module)
-        layers = own.get("_modules")
-        if layers is not None and not (
-            name in layers or name in module._parameters or name in module._buffers
-        ):
-            if type(value) in _PLAIN or not isinstance(value, (nn.Module, Tensor)):
+        own = module.__dict__
+        layers, parameters, buffers = own.get("_modules"), own.get("_parameters", ()), own.get("_buffers", ())
+        if layers is not None and not (name in layers or name in parameters or name in buffers):
+            if type(value) in _PLAIN or not isinstance(value, _REGISTERED):
                 return super(nn.Module, module).__setattr__(name, value)
             if isinstance(value, nn.Module) and name not in own and not private.has_registration_hooks():
                 layers[name] = value
