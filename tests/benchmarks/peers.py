@@ -21,7 +21,7 @@ TOLERANCE = 0.02
 
 
 def floplens(build, make_input, forget):
-    """What a worker does for a scenario, and the sums that the host then takes."""
+    """What a worker does for a scenario, without its guard, and the sums that the host then takes."""
     from floplens.figures import Figures
     from floplens.hardware.datasheets import DEVICES
     from floplens.hardware.forecast import forecaster
