@@ -9,7 +9,7 @@ MAX_MESSAGE_BYTES = 512 * 2**20
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(message, separators=(",", ":"), check_circular=False).encode() + b"\n"
 
 
 def send(stream: IO[bytes], message: Message) -> None:

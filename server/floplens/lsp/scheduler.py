@@ -24,7 +24,7 @@ from floplens.whatif import WhatIf
 
 IDLE_S = 15 * 60
 """After this long with nothing to count, the workers stop."""
-SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.005, 0.3
+SHORTEST_PAUSE_S, KEYSTROKE_S, LONGEST_PAUSE_S = 0.005, 0.08, 0.3
 
 LARGEST_BATCH = "largest batch"
 """In the place of a factory's name, which it cannot be."""
@@ -64,10 +64,9 @@ class Scheduler:
             return
         if self._yielding:
             self._yielding.cancel()
-        # A slow model waits for a longer pause in the typing.
-        self._waiting[key] = time.monotonic() + min(
-            max(document.count_s / 10, SHORTEST_PAUSE_S), LONGEST_PAUSE_S
-        )
+        # A slow model waits for a pause in the typing. A wait that is shorter than a keystroke saves nothing.
+        pause_s = min(document.count_s / 10, LONGEST_PAUSE_S)
+        self._waiting[key] = time.monotonic() + (pause_s if pause_s > KEYSTROKE_S else SHORTEST_PAUSE_S)
         self._wake.set()
         self._loop = self._loop or asyncio.ensure_future(self._work())
 

@@ -1,5 +1,6 @@
 """Connects the workspace to the protocol."""
 
+import gc
 import logging
 import signal
 import sys
@@ -156,6 +157,9 @@ def serve() -> None:
         _register(server, name, getattr(requests, name))
     _register(server, "setScenario", requests.set_scenario)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # A trace arrives as tens of thousands of lists, and collections would take half the time of reading it.
+    gc.freeze()
+    gc.set_threshold(20_000)
     try:
         server.start_io()
     finally:
