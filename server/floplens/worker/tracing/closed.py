@@ -32,7 +32,7 @@ _FUNCTIONS = frozenset(
     layer_norm rms_norm group_norm""".split()
 )
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-# As Python 3.10 to 3.14 name them. None makes a loop, or stores anything but a local.
+# Under the names of several versions of Python. None makes a loop, or stores anything but a local.
 _INSTRUCTIONS = frozenset(
     """RESUME NOP NOT_TAKEN PUSH_NULL PRECALL KW_NAMES CALL CALL_KW CALL_FUNCTION CALL_FUNCTION_KW CALL_METHOD
     LOAD_CONST LOAD_SMALL_INT RETURN_VALUE BUILD_TUPLE BUILD_SLICE UNPACK_SEQUENCE COMPARE_OP IS_OP TO_BOOL
@@ -61,12 +61,6 @@ class Closed(NamedTuple):
         return members == self.members and (not self.modules or self.modules.items() <= self.scope.items())
 
 
-def _unwatched(function: FunctionType) -> Any:
-    """Without the wrapper from `hooks.py`."""
-    is_ours = function.__globals__.get("__name__", "").startswith("floplens.")
-    return vars(function).get("__wrapped__", function) if is_ours else function
-
-
 def _closed(name: str, path: str, attributes: list[str], read: list[tuple[Any, str]], *scope: Any) -> Closed:
     owners, names = map(list, zip(*read, strict=True))
     return Closed(name, path, tuple(attributes), owners, names, [*map(getattr, owners, names)], *scope)
@@ -76,7 +70,7 @@ def _of_torchs(cls: type) -> Closed | None:
     names, read = ["forward"], list[tuple[Any, str]]()
     for name in names:
         member = getattr(cls, name, None)
-        if isinstance(member, FunctionType) and purity.is_in_torch(method := _unwatched(member)):
+        if isinstance(member, FunctionType) and purity.is_in_torch(method := purity.unwatched(member)):
             read.append((cls, name))
             names += [other for other in dict.fromkeys(method.__code__.co_names) if other not in names]
         elif member is not None:
@@ -121,16 +115,16 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str], list[str]] | None:
 
 def of(cls: type) -> Closed | None:
     """For a class whose instance has no layers inside it."""
-    if any("__getattr__" in vars(base) or "__getattribute__" in vars(base) for base in _above_module(cls)):
+    bases = (base for base in cls.__mro__ if base not in (nn.Module, object))
+    if any("__getattr__" in vars(base) or "__getattribute__" in vars(base) for base in bases):
         return None
     if cls in _TORCHS:
         return _of_torchs(cls)
-    member = getattr(cls, "forward", None)
-    forward = _unwatched(member) if isinstance(member, FunctionType) else None
-    if forward is None or (names := _names_in(forward.__code__)) is None:
+    forward = purity.unwatched(getattr(cls, "forward", None))
+    if not isinstance(forward, FunctionType) or (names := _names_in(forward.__code__)) is None:
         return None
     attributes, scope, code = names[0], forward.__globals__, forward.__code__
-    modules = {name: scope.get(name) for name in names[1]}
+    modules: dict[str, Any] = {name: scope.get(name) for name in names[1]}
     read = [(owner, name) for name in dict.fromkeys(names[2]) for owner in (torch, functional, Tensor)]
     read = [(owner, name) for owner, name in read if callable(getattr(owner, name, None))]
     if (
@@ -145,7 +139,3 @@ def of(cls: type) -> Closed | None:
     return _closed(
         name, code.co_filename, ["forward", *attributes], [(cls, "forward"), *read], scope, modules
     )
-
-
-def _above_module(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if base not in (nn.Module, object)]

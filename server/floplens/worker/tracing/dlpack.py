@@ -1,6 +1,6 @@
 """Makes a tensor over given memory in one step, and without an operator, which a dispatch mode would see.
 
-The layout of the description is DLPack's: https://dmlc.github.io/dlpack/latest/c_api.html
+The layout of the description is DLPack's, as in the `include/ATen/dlpack.h` that torch installs.
 """
 
 import ctypes

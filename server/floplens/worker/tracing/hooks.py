@@ -12,7 +12,7 @@ import torch.utils.checkpoint as checkpoint
 from torch import Tensor, nn
 
 from floplens.worker.patching import patch
-from floplens.worker.tracing import leaves
+from floplens.worker.tracing import leaves, purity
 from floplens.worker.tracing.simulation import current
 
 MADE_AT = "_floplens_made_at"
@@ -21,8 +21,7 @@ _MODULES_OWN = vars(nn.modules.module)
 
 def own_forward(cls: type) -> object:
     """The function that `cls` runs as `forward`, whether or not it is being watched."""
-    function = inspect.getattr_static(cls, "forward", None)
-    return getattr(function, "_floplens_original", function)
+    return purity.unwatched(inspect.getattr_static(cls, "forward", None))
 
 
 def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +37,6 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
         recording.finished.add((type(module), function))
         return result
 
-    forward._floplens_original = function  # type: ignore[attr-defined]
     return forward
 
 

@@ -24,15 +24,14 @@ def _tensors(table: Mapping[str, Tensor | None]) -> list[Tensor]:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """As `model.modules()`, which is slower for building every path."""
-    found = {id(model): model}
-
-    def add(module: nn.Module) -> None:
-        for _, child in module._modules.items():
-            if child is not None and (identity := id(child)) not in found:
-                found[identity] = child
-                add(child)
-
-    add(model)
+    found: dict[int, nn.Module] = {}
+    waiting = [model]
+    while waiting:
+        module = waiting.pop()
+        if (identity := id(module)) not in found:
+            found[identity] = module
+            if len(children := module._modules):
+                waiting += [child for _, child in children.items() if child is not None][::-1]
     return list(found.values())
 
 

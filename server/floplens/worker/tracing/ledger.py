@@ -84,8 +84,6 @@ class Ledger:
         return block
 
     def all_of(self, tensor: torch.Tensor) -> list[Block]:
-        if type(tensor) in ORDINARY and tensor.layout is torch.strided:
-            return [self.of(tensor)]
         return list(map(self.of, dense_parts(tensor)))
 
     def state(self, tensor: torch.Tensor) -> int:

@@ -206,9 +206,6 @@ def _copy(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _redirected(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
-    if function is Tensor.to and (len(args) == 1 or type(args[1]) is torch.dtype):
-        return repeats.call(simulation, function, args, kwargs)
-
     def run(*args: Any, **kwargs: Any) -> Any:
         return repeats.call(simulation, function, args, kwargs)
 

@@ -19,6 +19,14 @@ def is_in_torch(function: FunctionType) -> bool:
     return function.__code__.co_filename.startswith(_TORCH)
 
 
+def unwatched(member: Any) -> Any:
+    """Without our wrapper. A decorator around that copies its attributes, so only the globals can tell."""
+    is_ours = isinstance(member, FunctionType) and member.__globals__.get("__name__", "").startswith(
+        "floplens."
+    )
+    return vars(member).get("__wrapped__", member) if is_ours else member
+
+
 def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
     """With all that it may call by name, since a project can put a function of its own into torch."""
     if not isinstance(value, FunctionType):

@@ -60,6 +60,19 @@ def rounded(nbytes: int) -> int:
     return -(-nbytes // ALLOCATOR_BYTES) * ALLOCATOR_BYTES
 
 
+def _extent(tensor: Tensor) -> tuple[torch.Size | None, int, list[torch.UntypedStorage]]:
+    """Its shape, unless it is nested; its elements; and its storages."""
+    if type(tensor) is Tensor:
+        try:
+            return (shape := tensor.shape), prod(shape), [tensor.untyped_storage()]
+        except RuntimeError:
+            pass  # it is sparse, nested or inside `vmap`
+    with private.without_dispatch_modes():
+        plain = private.unwrapped(tensor)
+        storages = [part.untyped_storage() for part in dense_parts(plain)]
+        return None if plain.is_nested else plain.shape, plain.numel(), storages
+
+
 class Recording:
     def __init__(self, ledger: Ledger, is_users: Callable[[str], bool], keeps_gradients: bool) -> None:
         self.ledger = ledger
@@ -156,8 +169,7 @@ class Recording:
                 self.row_call.append(self.call)
                 self.row_site.append(visit.place.index)
                 self.row_phase.append(FORWARD)
-        visit.clock = self._clock = self._clock + 1
-        visit.result = recipe.shown
+        self.show(visit, recipe.shown)
         return first
 
     def show(self, visit: Visit, shown: Any) -> None:
@@ -224,20 +236,11 @@ class Recording:
         """Shapes, elements, and the allocator's bytes of the storages behind them."""
         shapes, elements, sizes = [], 0, {}
         for tensor in tensors if len(tensors) < 2 else {id(tensor): tensor for tensor in tensors}.values():
-            try:
-                if type(tensor) is not Tensor:
-                    raise RuntimeError
-                shape, storage = tensor.shape, tensor.untyped_storage()
-            except RuntimeError:  # a subclass, or it is sparse, nested or inside `vmap`
-                with private.without_dispatch_modes():
-                    plain = private.unwrapped(tensor)
-                    elements += plain.numel()
-                    shapes += [] if plain.is_nested else [plain.shape]
-                    storages = [part.untyped_storage() for part in dense_parts(plain)]
-                sizes.update({storage._cdata: rounded(storage.nbytes()) for storage in storages})
-            else:
+            shape, count, storages = _extent(tensor)
+            if shape is not None:
                 shapes.append(shape)
-                elements += prod(shape)
+            elements += count
+            for storage in storages:
                 sizes[storage._cdata] = rounded(storage.nbytes())
         return shapes[:8], elements, sum(sizes.values())
 

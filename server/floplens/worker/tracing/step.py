@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
@@ -71,10 +70,8 @@ class Step:
     def grew(self) -> bool:
         """Whether the run made parameters, as lazy layers do. The next run is then the ordinary one."""
         with private.without_modes():
-            tensors = chain.from_iterable(
-                map(inventory.parameters_of, inventory.modules_of(self.subject.model))
-            )
-            return not all(map(self._numbers.__contains__, map(id, tensors)))
+            modules = inventory.modules_of(self.subject.model)
+            return any(id(t) not in self._numbers for m in modules for t in inventory.parameters_of(m))
 
     def may_have_leaked(self) -> bool:
         """An import during the run may hold on to the frames above it, and so to their tensors."""
