@@ -20,11 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import floplens
-from floplens import records
-from floplens.figures import Figures
+from floplens.analysis import timeline
 from floplens.hardware import efficiencies, forecast
 from floplens.hardware.datasheets import DEVICES
 from floplens.hardware.demands import Demand
+from floplens.hardware.forecast import Time
+from floplens.protocol.decoding import decode
+from floplens.protocol.trace import Trace
 
 Array = NDArray[np.float64]
 
@@ -96,30 +98,35 @@ class Case(NamedTuple):
     name: str
     target: str
     precision: str | None
-    trace: records.Trace
+    trace: Trace
     published_s: float
 
     @property
     def family(self) -> str:
         return re.split("[^a-z]", self.name.lower())[0][:FAMILY_LETTERS]
 
-    def error(self, fitted: Mapping[str, float]) -> float:
+    def time(self, fitted: Mapping[str, float]) -> Time:
         """By the product's own forecast."""
-        forecaster = forecast.forecaster(DEVICES[self.target], self.precision, self.trace, fitted)
-        return Figures(self.trace, forecaster).total.forecast_s / self.published_s - 1
+        times = timeline.kernel_times(self.trace, DEVICES[self.target], fitted)
+        return Time(*np.bincount(self.trace.rows.kernel, minlength=len(times)) @ np.array(times))
+
+    def error(self, fitted: Mapping[str, float]) -> float:
+        return sum(self.time(fitted)) / self.published_s - 1
 
 
 def load(file: Path, session: floplens.Session, folder: Path | None) -> list[Case]:
-    """Counts each model once, for all devices."""
+    """Counts each model once for all devices that would pick the same kernels."""
     cases, traces = [], {}
     for entry in json.loads(file.read_text(encoding="utf-8")):
         call: dict[str, Any] = {
             key: entry.get(key) for key in ("source", "model", "input", "precision", "train")
         }
-        key = hashlib.sha256(json.dumps(call).encode()).hexdigest()[:20]
+        key = hashlib.sha256(json.dumps([call, DEVICES[entry["target"]].capability]).encode()).hexdigest()[
+            :20
+        ]
         kept = folder and folder / f"{key}.json"
         if kept and kept.exists():
-            traces[key] = records.revive(json.loads(kept.read_text(encoding="utf-8")))
+            traces[key] = decode(json.loads(kept.read_text(encoding="utf-8")), Trace)
         elif key not in traces:
             result = session.profile(**call, target=entry["target"])._models[0].result
             if result.failure or result.trace is None:
@@ -146,7 +153,7 @@ class Problem:
         start = {name: prior.value for name, prior in PRIORS.items()}
         for case in cases:
             device, trace = DEVICES[case.target], case.trace
-            demand = Demand(device, case.precision)
+            demand = Demand(device)
             self._starts.append(len(rows))
             for number, count in Counter(trace.rows.kernel).items():
                 row = np.zeros((2, len(columns)))
@@ -154,9 +161,7 @@ class Problem:
                     for name, seconds in demands:
                         row[side, columns[name]] += count * seconds
                 rows.append(row)
-            launches.append(
-                Figures(trace, forecast.forecaster(device, case.precision, trace, start)).total.launch_s
-            )
+            launches.append(case.time(start).launch_s)
         self._arithmetic, self._memory = np.stack(rows, axis=1)
         self._launch_s = np.array(launches)
         self._published = np.log([case.published_s for case in cases])

@@ -1,4 +1,5 @@
 // `npm test`: every check of the project. `npm test -- mypy editor` runs only the parts named.
+import path from "node:path";
 import { python, setUp, succeeds } from "./setup.mjs";
 
 const py = (...args) => succeeds(python, ["-m", ...args]);
@@ -9,6 +10,7 @@ const vitest = (project) =>
 const PARTS = {
   ruff: () => [py("ruff", "check"), py("ruff", "format", "--check")].every(Boolean),
   mypy: () => py("mypy"),
+  layers: () => succeeds(path.join(path.dirname(python), "lint-imports"), ["--no-cache"]),
   biome: () => node("node_modules/@biomejs/biome/bin/biome", "check", "--error-on-warnings"),
   tsc: () => node("node_modules/typescript/bin/tsc"),
   pytest: () => py("pytest", "-n", "2"),

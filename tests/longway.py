@@ -1,49 +1,62 @@
-"""Traces a model with and without the shortcuts: recipes, blueprints, closed layers and rules for shapes."""
+"""Traces a model with and without the shortcuts: the replay cache and the rules for shapes."""
+
+from contextlib import ExitStack
 
 import pytest
 
-from floplens.options import Options
-from floplens.worker import private
-from floplens.worker.subject import Subject
-from floplens.worker.tracing import closed, modes, plans, retries, shapes
+from floplens.config.options import Options
+from floplens.hardware.datasheets import DEVICES
+from floplens.worker.machine import modes, patches, patching
+from floplens.worker.scenario import retries
+from floplens.worker.scenario.subject import Subject
+from floplens.worker.tracing import private, shape_cache, shape_rules
+from floplens.worker.tracing.inventory import Scope
 from floplens.worker.tracing.simulation import Simulation
-from floplens.worker.tracing.step import Scope
 
 EVERYTHING = Scope(
     lambda path: "floplens" not in path and "/torch/" not in path and "longway" not in path, bool
 )
 
 
-def trace(make, options):
+def trace(make, target="a100", **options):
+    """`make` returns the model and its inputs."""
+
     def subject():
         model, *inputs = make()
         return Subject(model, tuple(inputs), {})
 
-    with modes.install(), modes.simulating(Simulation(options.on_gpu)) as simulation:
-        outcome = retries.count(simulation, subject, options, EVERYTHING)
+    gpu = DEVICES[target].gpu if target != "cpu" else None
+    with ExitStack() as undo:
+        patching.apply(undo, [*patches.GPU, *patches.TRACING, *patches.EAGER, *patches.GUEST])
+        with modes.simulating(Simulation(gpu)) as simulation:
+            outcome = retries.count(simulation, subject, Options(gpu=gpu, **options), EVERYTHING)
     if outcome.error:
         raise outcome.error
-    found = outcome.trace
-    rows = list(zip([found.kernels[number] for number in found.rows.kernel], *found.rows[1:], strict=True))
-    sites = [site._replace(parameters=sorted(site.parameters)) for site in found.sites]
-    return found._replace(kernels=None, rows=rows, sites=sites)._asdict()
+    return outcome.trace
+
+
+def comparable(found):
+    columns = found.rows._replace(
+        kernel=[found.kernels[number] for number in found.rows.kernel],
+        reads=[sorted(each) for each in found.rows.reads],
+        writes=[sorted(each) for each in found.rows.writes],
+    )
+    return found._replace(kernels=None, rows=list(zip(*columns, strict=True)))._asdict()
 
 
 def check_shortcuts(make, **options):
-    """`make` returns the model and its inputs."""
     traces = []
-    for at in range(4):  # the long way, learning functions, learning layers, and with all of them known
+    for at in range(3):  # the long way, learning, and with all of it known
         with pytest.MonkeyPatch.context() as changes:
             if at < 2:
-                plans.forget()
-                plans.export_learned()
-            elif learned := plans.export_learned():
-                plans.import_learned(learned)  # as the next worker gets them
+                shape_cache.forget()
+                shape_cache.export_learned()
+            elif learned := shape_cache.export_learned():
+                shape_cache.import_learned(learned)  # as the next worker gets them
             if at == 0:
                 changes.setattr(private, "is_plain", lambda: False)
-                changes.setattr(closed, "of", lambda cls: None)
-                changes.setattr(plans, "RULES", shapes.CORRECTIONS)
-            traces.append(trace(make, Options(**options)))
+                changes.setattr(shape_cache, "RULES", shape_rules.CORRECTIONS)
+            traces.append(comparable(trace(make, **options)))
     for name, expected in traces[0].items():
         for quick in traces[1:]:
             assert quick[name] == expected, name

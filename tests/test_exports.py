@@ -5,9 +5,10 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
+from floplens.api import formats
 from floplens.cli import main
 from floplens.compare.changes import Comparison, side_of
-from floplens.exports import formats, markdown
+from floplens.render.exports import markdown
 
 NAMES = [
     "=HYPERLINK(1)",

@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from floplens import settings
+from floplens.config import settings
 
 NET = """
     class Net(nn.Linear):

@@ -1,5 +1,5 @@
 /** The user's lines, ranked by their own cost. */
-import type { Place, View } from "../src/protocol";
+import type { FileLine, View } from "../src/protocol";
 import { nameOf, Picker, ShareBar } from "./controls";
 import { reveal, useKept } from "./host";
 import type { Metric, MetricName } from "./metrics";
@@ -12,7 +12,7 @@ const RANKINGS = ["flops", "time", "memory", "macs"] as const;
 interface Props {
   view: View;
   metrics: Record<MetricName, Metric>;
-  cursor: Place | undefined;
+  cursor: FileLine | undefined;
 }
 
 export function CostliestLines({ view, metrics, cursor }: Props) {

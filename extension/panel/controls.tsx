@@ -1,6 +1,6 @@
 /** Small controls that several parts of the panel use. */
 import type { ComponentChildren } from "preact";
-import type { Place } from "../src/protocol";
+import type { FileLine } from "../src/protocol";
 import { reveal } from "./host";
 
 interface PickerProps<T> {
@@ -45,11 +45,11 @@ export function Link({
 }
 
 /** "model.py:12" */
-export function nameOf({ uri, line }: Place): string {
+export function nameOf({ uri, line }: FileLine): string {
   return `${decodeURIComponent(uri.slice(uri.lastIndexOf("/") + 1))}:${line + 1}`;
 }
 
-export function PlaceLink({ place }: { place: Place | null }) {
+export function PlaceLink({ place }: { place: FileLine | null }) {
   return place && <Link onClick={() => reveal(place)}>{nameOf(place)}</Link>;
 }
 

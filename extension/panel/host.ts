@@ -1,7 +1,7 @@
 /** The panel's link to VS Code: messages out, and choices that outlive the page. */
 import { useState } from "preact/hooks";
 import type { Answer, FromPanel, PANEL_COMMANDS, Question, ToPanel } from "../src/messages";
-import type { Place } from "../src/protocol";
+import type { FileLine } from "../src/protocol";
 
 declare function acquireVsCodeApi(): {
   postMessage(message: FromPanel): void;
@@ -31,7 +31,7 @@ export function ask(question: Question): Promise<Answer> {
   });
 }
 
-export function reveal(place: Place | null | undefined): void {
+export function reveal(place: FileLine | null | undefined): void {
   if (place) send({ type: "reveal", place });
 }
 

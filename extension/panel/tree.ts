@@ -1,5 +1,5 @@
 /** Turns the view's flat list of layers into the tree that the table and the charts draw. */
-import type { Cost, Layer, Place, View } from "../src/protocol";
+import type { Cost, Layer, FileLine, View } from "../src/protocol";
 import { growth } from "./units";
 
 export interface Node {
@@ -91,7 +91,7 @@ export function ancestors(node: Node): Node[] {
 }
 
 /** Many layers, such as those inside a library's block, have no line of the user's, and stand at their owner's. */
-export function placeOf(node: Node): Place | null {
+export function placeOf(node: Node): FileLine | null {
   return node.layer.place ?? (node.parent ? placeOf(node.parent) : null);
 }
 
@@ -141,12 +141,12 @@ export function depthThatFits({ nodes }: Tree, mostRows: number): number {
   return depth;
 }
 
-export function samePlace(a: Place | null | undefined, b: Place | null | undefined): boolean {
+export function samePlace(a: FileLine | null | undefined, b: FileLine | null | undefined): boolean {
   return !!a && a.line === b?.line && a.uri === b.uri;
 }
 
 /** The layer that is defined on a line, else the costliest one that the line calls as `self.name`. */
-export function nodeAt({ nodes }: Tree, lines: View["lines"], place: Place): Node | undefined {
+export function nodeAt({ nodes }: Tree, lines: View["lines"], place: FileLine): Node | undefined {
   const defined = nodes.find((node) => node.members.some((layer) => samePlace(layer.place, place)));
   if (defined) return defined;
   const text = lines.find((line) => samePlace(line.place, place))?.text ?? "";

@@ -10,7 +10,7 @@ import {
   workspace,
 } from "vscode";
 import { messageOf } from "./plainText";
-import type { ModelRef, Place, View } from "./protocol";
+import type { ModelRef, FileLine, View } from "./protocol";
 import { isPython, type Servers } from "./servers";
 import { readSetting } from "./settings";
 
@@ -44,21 +44,21 @@ function modelAbove(view: View, line: number): string | undefined {
   return view.models.toSorted((a, b) => a.line - b.line).findLast((model) => model.line <= line)?.name;
 }
 
-function runsThrough(view: View, { uri, line }: Place): boolean {
+function runsThrough(view: View, { uri, line }: FileLine): boolean {
   return [...view.layers, ...view.lines].some(({ place }) => place?.uri === uri && place.line === line);
 }
 
 export class ActiveModel implements Disposable {
   private readonly changed = new EventEmitter<void>();
-  private readonly cursorMoved = new EventEmitter<Place>();
+  private readonly cursorMoved = new EventEmitter<FileLine>();
   readonly onDidChange = this.changed.event;
   readonly onDidMoveCursor = this.cursorMoved.event;
 
   view: View | null = null;
   private ref: ModelRef | undefined;
-  private cursor: Place | undefined;
+  private cursor: FileLine | undefined;
   /** Where a click in the panel has sent the cursor, which must not take the panel elsewhere. */
-  private revealed: Place | undefined;
+  private revealed: FileLine | undefined;
   private isRevealing = false;
   private loading: Promise<void> | undefined;
   private isOutdated = false;
@@ -109,7 +109,7 @@ export class ActiveModel implements Disposable {
     return this.view;
   }
 
-  async reveal(place: Place): Promise<void> {
+  async reveal(place: FileLine): Promise<void> {
     const uri = Uri.parse(place.uri);
     if (this.view) this.ref = { uri: this.view.uri, name: this.view.name };
     const shown = window.visibleTextEditors.find((editor) => editor.document.uri.toString() === place.uri);

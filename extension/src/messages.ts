@@ -1,5 +1,5 @@
 /** What the extension and its panel say to each other. */
-import type { Axis, Place, Target, Trial, View } from "./protocol";
+import type { Axis, FileLine, Target, Trial, View } from "./protocol";
 
 /** Why there is no view to show. */
 export type Absence =
@@ -17,7 +17,7 @@ export type ToPanel =
   | { type: "answer"; id: string; answer: Answer }
   | { type: "view"; view: View; targets: Target[] }
   | { type: "absent"; absence: Absence }
-  | { type: "cursor"; place: Place }
+  | { type: "cursor"; place: FileLine }
   | { type: "select"; path: string };
 
 export const PANEL_COMMANDS = [
@@ -34,7 +34,7 @@ export const PANEL_COMMANDS = [
 export type FromPanel =
   | { type: "ready" }
   | { type: "ask"; id: string; question: Question }
-  | { type: "reveal"; place: Place }
+  | { type: "reveal"; place: FileLine }
   | { type: "show"; name: string }
   | { type: "command"; command: (typeof PANEL_COMMANDS)[number] }
   | { type: "set"; key: "target" | "precision" | "optimizer"; value: string }

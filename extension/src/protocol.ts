@@ -1,6 +1,16 @@
-/** What the server says beyond plain LSP. Lines count from 0. The panel shares these types. */
+// scripts/write_protocol.py writes this file from floplens/protocol/editor.py. Lines count from 0.
 
-export interface Place {
+export type Verdict = "fits" | "marginal" | "does not fit";
+
+export type Axis = "batch" | "length" | "resolution";
+
+export type Origin = "given" | "found" | "guessed";
+
+export type Phase = "forward" | "backward" | "optimizer";
+
+export type ChangeStatus = "added" | "removed" | "changed";
+
+export interface FileLine {
   uri: string;
   line: number;
 }
@@ -28,15 +38,15 @@ export interface Layer {
   calls: number;
   cost: Cost;
   shape: string;
-  place: Place | null;
+  place: FileLine | null;
   /** n on the first of n identical siblings, 0 on the rest of them, otherwise 1. */
   repeat: number;
   /** In the baseline; null if it is new, and absent if there is no baseline. */
   earlier_flops?: number | null;
 }
 
-export interface Line {
-  place: Place;
+export interface LineCosts {
+  place: FileLine;
   text: string;
   calls: number;
   cost: Cost;
@@ -47,8 +57,8 @@ export interface Line {
 export interface Moment {
   row: number;
   bytes: number;
-  phase: "forward" | "backward" | "optimizer";
-  place: Place | null;
+  phase: Phase;
+  place: FileLine | null;
 }
 
 export interface Memory {
@@ -59,7 +69,7 @@ export interface Memory {
   optimizer_bytes: number;
   activations_bytes: number;
   temporaries_bytes: number;
-  place: Place | null;
+  place: FileLine | null;
   timeline: Moment[];
 }
 
@@ -68,52 +78,87 @@ export interface Target {
   label: string;
 }
 
+export interface TargetLimits extends Target {
+  /** Each second, at the model's main precision. */
+  peak_flops: number;
+  bandwidth: number;
+  memory_bytes: number;
+}
+
 export interface Remark {
   message: string;
-  place: Place | null;
+  place: FileLine | null;
 }
 
 export interface Scenario {
   model: string;
   input: string;
-  origin: "given" | "found" | "guessed";
+  origin: Origin;
+}
+
+export interface ShownScenario extends Scenario {
+  shapes: string;
 }
 
 /** `params` and `flops` are what the `times` layers that it stands for have gained together. */
 export interface Change {
-  status: "added" | "removed" | "changed";
+  status: ChangeStatus;
   label: string;
   description: string;
   times: number;
   params: number;
   flops: number;
-  place: Place | null;
+  place: FileLine | null;
+}
+
+/** Such as "+3.1%"; empty where nothing has changed. */
+export interface Growth {
+  params: string;
+  flops: string;
+  macs: string;
+  peak: string;
+  time: string;
 }
 
 export interface Baseline {
   label: string;
   /** Why the two cannot be compared. */
   obstacle: string | null;
-  /** Such as "+3.1%"; empty where nothing has changed. */
-  growth: Record<"params" | "flops" | "macs" | "peak" | "time", string>;
+  growth: Growth;
   changes: Change[];
 }
 
-export type Verdict = "fits" | "marginal" | "does not fit";
+export interface ModelName {
+  name: string;
+  line: number;
+}
+
+export interface Fit {
+  verdict: Verdict;
+  text: string;
+}
+
+export interface Measurement {
+  device: string;
+  runs: number;
+  spread_s: number;
+  stale: boolean;
+  final: boolean;
+  notes: string[];
+}
 
 export interface View {
   uri: string;
   name: string;
-  models: { name: string; line: number }[];
+  models: ModelName[];
   stale: boolean;
   status: "ok" | "error";
   error: Remark | null;
-  scenario: Scenario & { shapes: string };
+  scenario: ShownScenario;
   train: boolean;
   precision: string | null;
   optimizer: string;
-  /** FLOP/s at the model's main precision, and bytes a second. */
-  target: (Target & { peak_flops: number; bandwidth: number; memory_bytes: number }) | null;
+  target: TargetLimits | null;
   total: Cost;
   uncounted: string[];
   assumptions: Remark[];
@@ -121,17 +166,10 @@ export interface View {
   baseline: Baseline | null;
   pinned: boolean;
   layers: Layer[];
-  lines: Line[];
+  lines: LineCosts[];
   memory: Memory | null;
-  fit: { verdict: Verdict; text: string } | null;
-  measurement: {
-    device: string;
-    runs: number;
-    spread_s: number;
-    stale: boolean;
-    final: boolean;
-    notes: string[];
-  } | null;
+  fit: Fit | null;
+  measurement: Measurement | null;
 }
 
 /** The named model, else the one at the line, else the file's main one. */
@@ -141,14 +179,34 @@ export interface ModelRef {
   line?: number;
 }
 
-export interface Scenarios {
-  current: Scenario | null;
-  choices: { label: string; detail: string; model: string; input: string | null }[];
-  /** A whole line, to insert at `line`. */
-  comment: { line: number; text: string };
+export interface ClassRef {
+  uri: string;
+  name: string;
 }
 
-export type Axis = "batch" | "length" | "resolution";
+export interface Choice {
+  label: string;
+  detail: string;
+  model: string;
+  input: string | null;
+}
+
+/** A whole line, to insert at `line`. */
+export interface Comment {
+  line: number;
+  text: string;
+}
+
+export interface Scenarios {
+  current: Scenario | null;
+  choices: Choice[];
+  comment: Comment;
+}
+
+export interface NewScenario extends ClassRef {
+  model?: string;
+  input?: string;
+}
 
 /** The model traced with one thing changed. Its figures are null if it failed. */
 export interface Trial {
@@ -162,22 +220,29 @@ export interface Trial {
   error: string | null;
 }
 
-interface Outcome {
+export interface Outcome {
   error: string | null;
 }
 
-/** Each request's parameters and result. */
-export interface Requests {
-  "floplens/view": [ModelRef, View | null];
-  "floplens/measure": [ModelRef, Outcome];
-  "floplens/count": [ModelRef, null];
-  "floplens/scenarios": [{ uri: string; name: string }, Scenarios | null];
-  "floplens/setScenario": [{ uri: string; name: string; model?: string; input?: string }, Outcome];
-  "floplens/remedies": [ModelRef, Outcome & { remedies: Trial[] }];
-  "floplens/sweep": [ModelRef & { axis: Axis }, Outcome & { points: Trial[] }];
-  "floplens/export": [ModelRef & { path: string }, Outcome];
-  "floplens/pin": [{ uri: string; pinned: boolean }, Outcome];
-  "floplens/targets": [Record<string, never>, Target[]];
+export interface Remedies extends Outcome {
+  remedies: Trial[];
+}
+
+export interface SweepAlong extends ModelRef {
+  axis: Axis;
+}
+
+export interface Sweep extends Outcome {
+  points: Trial[];
+}
+
+export interface ExportTo extends ModelRef {
+  path: string;
+}
+
+export interface Pin {
+  uri: string;
+  pinned: boolean;
 }
 
 export interface Progress {
@@ -190,4 +255,17 @@ export interface Status {
   busy: boolean;
   message: string;
   problem: string | null;
+}
+
+export interface Requests {
+  "floplens/view": [ModelRef, View | null];
+  "floplens/measure": [ModelRef, Outcome];
+  "floplens/count": [ModelRef, null];
+  "floplens/scenarios": [ClassRef, Scenarios | null];
+  "floplens/setScenario": [NewScenario, Outcome];
+  "floplens/remedies": [ModelRef, Remedies];
+  "floplens/sweep": [SweepAlong, Sweep];
+  "floplens/export": [ExportTo, Outcome];
+  "floplens/pin": [Pin, Outcome];
+  "floplens/targets": [object, Target[]];
 }

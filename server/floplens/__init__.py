@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from floplens.version import __version__
 
 if TYPE_CHECKING:
-    from floplens.custom import formula
-    from floplens.live import summary
-    from floplens.report import Report
-    from floplens.session import Session
+    from floplens.api.formula import formula
+    from floplens.api.report import Report
+    from floplens.api.session import Session
+    from floplens.api.summary import summary
 
 __all__ = ["Report", "Session", "__version__", "formula", "summary"]
 
 # Loaded on first use: the daemon must not import torch, and a worker needs none of the rest.
-_HOMES = {"Report": "report", "Session": "session", "formula": "custom", "summary": "live"}
+_LAZY = ("Report", "Session", "formula", "summary")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"floplens.{_HOMES[name]}"), name)
+    if name in _LAZY:
+        return getattr(import_module(f"floplens.api.{name.lower()}"), name)
     raise AttributeError(f"module 'floplens' has no attribute {name!r}")

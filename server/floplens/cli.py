@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from floplens.options import OPTIMIZERS, PRECISIONS, choose
+from floplens.config.options import OPTIMIZERS, PRECISIONS, choose
 from floplens.version import __version__
 
 OK, FAILED, MISUSED, INTERRUPTED = 0, 1, 2, 130
@@ -22,9 +22,9 @@ def _counting_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _profile(arguments: argparse.Namespace) -> int:
-    from floplens.exports import formats
-    from floplens.session import Session
-    from floplens.terminal import tables
+    from floplens.api import formats
+    from floplens.api.session import Session
+    from floplens.render.terminal import tables
 
     saved = {path: formats.format_of(path) for path in arguments.output}
     printed = "json" if arguments.json else choose("format", arguments.format, ("table", *formats.FORMATS))
@@ -50,9 +50,8 @@ def _print(document: str) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    from floplens.compare import budgets
+    from floplens.compare import budgets, markdown
     from floplens.compare.command import compare
-    from floplens.exports import markdown
 
     limits = [budgets.parse(written) for written in arguments.budget]
     earlier, comparisons = compare([arguments.source, *arguments.revisions], _counting_options(arguments))
@@ -75,9 +74,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _targets(arguments: argparse.Namespace) -> int:
-    from floplens import settings
+    from floplens.config import settings
     from floplens.hardware import targets
-    from floplens.terminal import devices, tables
+    from floplens.render.terminal import devices, tables
 
     custom = settings.for_file(os.path.join(os.getcwd(), "any.py")).devices
     tables.console().print(devices.table(targets.listed(custom)))

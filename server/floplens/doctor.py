@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
-from floplens import digest, settings
-from floplens.hardware import machine
+from floplens.api.session import Session, locate
+from floplens.config import settings
+from floplens.hardware import local
 from floplens.pool.workers import Unusable, forks
-from floplens.session import Session, locate
+from floplens.render import wording
 from floplens.version import OLDEST_TORCH, __version__
 
 OK, NOTE, BROKEN = "ok", "note", "BROKEN"
@@ -56,19 +57,19 @@ def _counting(session: Session, folder: str) -> Check:
         remedy = _install("torch>=" + ".".join(map(str, OLDEST_TORCH)))
         return Check(BROKEN, "torch", str(error), f"{remedy}, or use the interpreter that has your torch")
     if model.figures is None or not model.ok or model.figures.total.macs != 8 * 64 * 32:
-        problem = digest.failure(model) or "the count of a linear layer is wrong"
+        problem = wording.failure(model) or "the count of a linear layer is wrong"
         return Check(BROKEN, "torch", problem, "docs/limits.md lists the versions that are tested")
     way = "forked from a warm process" if forks() else "started ahead of time"
     return Check(OK, "torch", f"{_version('torch')}, counting works, with workers {way}")
 
 
 def _measuring(session: Session, folder: str) -> Check:
-    gpu, path = machine.gpu(), os.path.join(folder, "probe.py")
+    gpu, path = local.gpu(), os.path.join(folder, "probe.py")
     (model,) = session.profile(
         path, "Probe(64, 32)", "torch.randn(8, 64)", target="h100", measure=True
     )._models
     if model.measurement is None:
-        return Check(BROKEN, "Profile", digest.failure(model), "The setting `device` chooses another device")
+        return Check(BROKEN, "Profile", wording.failure(model), "The setting `device` chooses another device")
     device = model.measurement.device
     if gpu is not None and gpu.name.split()[-1] not in device:
         remedy = "Install a build of torch for it, and check CUDA_VISIBLE_DEVICES"
@@ -95,7 +96,7 @@ def _project(session: Session, source: str | None) -> Iterator[Check]:
             yield Check(OK, model.result.name, f"{scenario.expression()} ({scenario.origin})")
         else:
             remedy = f"Correct our guess in a comment above the class: {scenario.comment_lines()[0]}"
-            yield Check(BROKEN, model.result.name, digest.failure(model), remedy * failure.ours)
+            yield Check(BROKEN, model.result.name, wording.failure(model), remedy * failure.ours)
 
 
 def _checks(source: str | None) -> Iterator[Check]:
@@ -121,5 +122,5 @@ def examine(source: str | None, say: Callable[[str], object]) -> bool:
     states = set()
     for state, subject, finding, remedy in _checks(source):
         states.add(state)
-        say(digest.printable(f"{state:<7}{subject:<10} {finding}" + f"\n{'':<18}{remedy}" * bool(remedy)))
+        say(wording.printable(f"{state:<7}{subject:<10} {finding}" + f"\n{'':<18}{remedy}" * bool(remedy)))
     return BROKEN not in states

@@ -22,17 +22,18 @@ TOLERANCE = 0.02
 
 def floplens(build, make_input, forget):
     """What a worker does for a scenario, without its guard, and the sums that the host then takes."""
-    from floplens.figures import Figures
+    from floplens.analysis.costs import Figures
+    from floplens.config.options import Options
     from floplens.hardware.datasheets import DEVICES
     from floplens.hardware.forecast import forecaster
-    from floplens.options import Options
-    from floplens.worker.subject import Subject
-    from floplens.worker.tracing import modes, plans, retries
+    from floplens.worker.scenario import retries
+    from floplens.worker.scenario.step import Scope
+    from floplens.worker.scenario.subject import Subject
+    from floplens.worker.tracing import modes, shape_cache
     from floplens.worker.tracing.simulation import Simulation
-    from floplens.worker.tracing.step import Scope
 
     if forget:
-        plans.forget()
+        shape_cache.forget()
     scope = Scope(lambda path: path.endswith(("resnet.py", "_transformer.py", "_bert.py", "_llama.py")), bool)
     with modes.simulating(Simulation(on_gpu=True)) as simulation:
         outcome = retries.count(simulation, lambda: Subject(build(), (make_input(),), {}), Options(), scope)

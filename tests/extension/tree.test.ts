@@ -11,7 +11,7 @@ import {
   visibleRows,
 } from "../../extension/panel/tree";
 import { costliestLines } from "../../extension/src/costliest";
-import type { Cost, Layer, Line } from "../../extension/src/protocol";
+import type { Cost, Layer, LineCosts } from "../../extension/src/protocol";
 
 const at = (line: number) => ({ uri: "file:///net.py", line });
 const cost = (flops: number, params = 0): Cost => ({
@@ -116,7 +116,7 @@ test("a layer without a line stands at its owner's", () => {
   expect(folded.nodes.map((node) => placeOf(node)?.line)).toEqual([10, 12, 13, 13, 3, 14]);
 });
 
-const line = (number: number, text: string, flops = 0): Line => ({
+const line = (number: number, text: string, flops = 0): LineCosts => ({
   place: at(number),
   text,
   calls: 1,

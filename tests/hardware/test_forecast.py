@@ -2,12 +2,12 @@
 
 import pytest
 
-from floplens.figures import Figures
+from floplens.analysis.costs import Figures
 from floplens.hardware import forecast, targets
-from floplens.hardware.calibration import Calibration
 from floplens.hardware.datasheets import DEVICES
 from floplens.hardware.efficiencies import EFFICIENCIES
-from floplens.records import DENSE, STRIDED, TRANSPOSED, Kernel, Work
+from floplens.protocol.measurement import Calibration
+from floplens.protocol.trace import DENSE, STRIDED, TRANSPOSED, Kernel, Work
 
 H100 = DEVICES["h100"]
 SOURCE = """

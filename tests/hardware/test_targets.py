@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from floplens.hardware import calibration, machine, targets
-from floplens.hardware.calibration import Calibration, CalibrationFailed
+from floplens.hardware import calibration, local, targets
+from floplens.hardware.calibration import CalibrationFailed
 from floplens.hardware.datasheets import DEVICES
+from floplens.protocol.measurement import Calibration
 
 MEASURED = Calibration("NVIDIA GeForce RTX 4070", 12 * 2**30, 440e9, {"fp32": 2e13, "fp16": 6e13}, 8e-6, 46)
 
@@ -18,7 +19,7 @@ def never(device):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    return lambda name: monkeypatch.setattr(machine, "gpu", lambda: name and machine.Gpu(name, 16 * 2**30))
+    return lambda name: monkeypatch.setattr(local, "gpu", lambda: name and local.Gpu(name, 16 * 2**30))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_the_local_gpu_is_the_first_visible_one(tmp_path, monkeypatch, visible, 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    found = machine.gpu.__wrapped__()
+    found = local.gpu.__wrapped__()
     assert (found and found.name) == name
 
 
@@ -141,7 +142,7 @@ def test_a_device_is_locked_for_one_holder_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setenv("FLOPLENS_CACHE", str(tmp_path))
     with ExitStack() as second:
         with ExitStack() as first:
-            assert machine.try_lock(first, "cuda:0")
-            assert not machine.try_lock(second, "cuda:0")
-            assert machine.try_lock(second, "cuda:1")
-        assert machine.try_lock(second, "cuda:0")
+            assert local.try_lock(first, "cuda:0")
+            assert not local.try_lock(second, "cuda:0")
+            assert local.try_lock(second, "cuda:1")
+        assert local.try_lock(second, "cuda:0")

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from floplens.options import Options
+from floplens.config.options import Options
 from floplens.worker.measure import steps
 from floplens.worker.measure.backends import Backend, Usage
 from floplens.worker.measure.benchmark import Benchmark
 from floplens.worker.measure.steps import Step
 from floplens.worker.measure.transfers import Transfers
-from floplens.worker.subject import Subject
+from floplens.worker.scenario.subject import Subject
 
 clock = SimpleNamespace(now=0.0)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from floplens.worker.devices import Redirecting
+from floplens.worker.measure.redirecting import Redirecting
 
 
 @pytest.mark.parametrize(

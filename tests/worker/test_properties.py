@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import floplens
-from floplens.worker.tracing import plans
+from floplens.worker.tracing import shape_cache
 
 ADDITIVE = ("macs", "flops", "madds", "bytes_read", "bytes_written", "dmas")
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -108,7 +108,7 @@ class InMode(nn.Module):
 @seeded
 @given(MODELS, SHAPES)
 def test_the_cache_the_grad_mode_and_repetition_change_nothing(model, shape):
-    plans.forget()
+    shape_cache.forget()
     first = count(model, shape)
     assert count(model, shape) == first
     for mode in (torch.inference_mode, torch.enable_grad):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from floplens.options import Options
+from floplens.config.options import Options
 from floplens.worker.tracing.simulation import Simulation
 from longway import check_shortcuts, trace
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from floplens import units
+from floplens.analysis.costs import Cost, Figures
+from floplens.analysis.model import Model
 from floplens.compare.changes import Comparison, side_of
-from floplens.figures import Cost, Figures
-from floplens.report import Model
+from floplens.render import units
 
 _SUMMED = ("params", "flops", "macs")
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from floplens.compare.changes import FIGURES, Comparison, show
-from floplens.options import choose
+from floplens.config.options import choose
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "p": 1e15}
 _SIZES = {"": 1, "b": 1} | {

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from floplens import units
+from floplens.analysis.model import Model
 from floplens.compare.matching import Node, children_of, match
-from floplens.report import Model
+from floplens.protocol.editor import ChangeStatus
+from floplens.render import document, units
 
 FIGURES = {"params": "Parameters", "flops": "FLOPs", "macs": "MACs", "peak": "Peak memory", "time": "Time"}
 
@@ -60,12 +61,11 @@ def side(model: Mapping[str, Any]) -> Side:
 
 
 def side_of(model: Model) -> Side:
-    return side(model.to_dict(with_lines=False))
+    return side(document.of_model(model, with_lines=False))
 
 
 class Change(NamedTuple):
-    status: str
-    """added, removed or changed."""
+    status: ChangeStatus
     path: str
     """Where it is now; for a removed layer, where it was."""
     label: str
@@ -137,13 +137,13 @@ class Comparison:
     @cached_property
     def changes(self) -> list[Change]:
         """The largest first. What a layer gains only through those inside it is no change of its own."""
-        alike: dict[tuple[object, ...], list[Change]] = {}
+        alike: dict[Change, list[Change]] = {}
         for change in self._each_change(self.before) if self.before and not self.obstacle else ():
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", change.path)
-            alike.setdefault((pattern, change.status, *change[3:]), []).append(change)
+            alike.setdefault(change._replace(path=pattern), []).append(change)
         folded = [
             same[0]._replace(
-                label=str(key[0]) if len(same) > 1 else same[0].path or self.after.name,
+                label=key.path if len(same) > 1 else same[0].path or self.after.name,
                 times=len(same),
                 params=same[0].params * len(same),
                 flops=same[0].flops * len(same),

@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from floplens.api.session import Session, locate
 from floplens.compare import git, snapshots
 from floplens.compare.changes import Comparison, Side, side, side_of
 from floplens.compare.earlier import Earlier
-from floplens.report import SCHEMA
-from floplens.session import Session, locate
+from floplens.render.document import SCHEMA
 from floplens.source import project, text
 
 
@@ -24,7 +24,8 @@ def _saved(path: str) -> list[Side]:
         if report["schema"] > SCHEMA:
             raise ValueError("it was saved by a newer FlopLens")
         sides = [side(model) for model in report["models"]]
-        figures = [n for s in sides for n in (*s.totals.values(), *(n for node in s.nodes for n in node[3:]))]
+        figures = [number for each in sides for number in each.totals.values()]
+        figures += [n for each in sides for node in each.nodes for n in (node.params, node.flops)]
         if not all(isinstance(number, (int, float)) for number in figures):
             raise ValueError("one of its figures is not a number")
         return sides

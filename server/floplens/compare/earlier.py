@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from floplens import settings, tasks
-from floplens.options import Options
+from floplens.analysis.model import Model
+from floplens.config import settings, tasks
+from floplens.config.options import Options
 from floplens.pool.counts import Count
-from floplens.report import Model
-from floplens.results import Failure, Result
+from floplens.protocol.results import Failure, Result
 from floplens.source import text
 from floplens.source.outline import outline
 from floplens.source.scenario import GIVEN, Scenario

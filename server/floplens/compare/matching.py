@@ -19,11 +19,15 @@ class Node(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
+    @property
+    def nameless(self) -> "Node":
+        return self._replace(path="")
+
 
 Pairs = Iterator[tuple[Node, Node]]
 _LIKENESS: tuple[Callable[[Node], Hashable], ...] = (
-    lambda node: node[1:],
-    lambda node: node[1:4],
+    lambda node: node.nameless,
+    lambda node: (node.type, node.description, node.params),
     lambda node: node.type,
 )
 """From the closest to the loosest."""
@@ -75,10 +79,10 @@ def _siblings(before: Sequence[Node], after: Sequence[Node]) -> list[tuple[Node,
     renamed = defaultdict(list)
     for node in before:
         if node.path not in taken[0]:
-            renamed[node[1:]].append(node)
+            renamed[node.nameless].append(node)
     for node in after:
-        if node.path not in taken[1] and renamed[node[1:]]:
-            pairs.append((renamed[node[1:]].pop(0), node))
+        if node.path not in taken[1] and renamed[node.nameless]:
+            pairs.append((renamed[node.nameless].pop(0), node))
     return pairs
 
 

@@ -4,14 +4,17 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from floplens.hardware import machine
+import platformdirs
+from cattrs import BaseValidationError
 
-_FORMAT = 2
+from floplens.hardware import local
+from floplens.protocol.decoding import decode
+from floplens.protocol.measurement import Calibration
+
+_FORMAT = 3
 DISTURBED_KEPT_S = 3600
 
 
@@ -19,31 +22,23 @@ class CalibrationFailed(ValueError):
     pass
 
 
-class Calibration(NamedTuple):
-    label: str
-    memory_bytes: int
-    bandwidth: float
-    """Bytes a second, read and written together, of a large elementwise operator."""
-    rates: Mapping[str, float]
-    """FLOP/s of a large matrix product, by precision."""
-    launch_s: float
-    units: int = 0
-    cache_bytes: int = 0
-    disturbed: bool = False
-    """The machine was busy, so these may be the figures of one thread."""
+def cache_folder() -> Path:
+    """For calibrations and locks. FLOPLENS_CACHE moves it."""
+    usual = platformdirs.user_cache_path("floplens", appauthor=False, opinion=False)
+    return Path(os.environ.get("FLOPLENS_CACHE") or usual)
 
 
 def _file(device: str, python: str) -> Path:
     """The interpreter is part of the key, since its torch decides the kernels."""
-    gpu = None if device == "cpu" else machine.gpu()
-    key = (_FORMAT, device, python, machine.processor(), machine.cores(), gpu)
-    return machine.cache_folder() / f"calibration-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+    gpu = None if device == "cpu" else local.gpu()
+    key = (_FORMAT, device, python, local.processor(), local.cores(), gpu)
+    return cache_folder() / f"calibration-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 
 
 def load(device: str, python: str) -> Calibration | None:
-    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, BaseValidationError):
         file = _file(device, python)
-        found = Calibration(**json.loads(file.read_text(encoding="utf-8")))
+        found = decode(Calibration(**json.loads(file.read_text(encoding="utf-8"))), Calibration)
         figures = (found.memory_bytes, found.bandwidth, found.launch_s, found.rates["fp32"])
         expired = found.disturbed and time.time() - file.stat().st_mtime > DISTURBED_KEPT_S
         if min(*figures, *found.rates.values()) > 0 and not expired:

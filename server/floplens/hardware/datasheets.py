@@ -42,12 +42,31 @@ _RATES = {
     "rtx5090":        ((1.64,  104.8, 104.8, 209.5,  209.5,  419,    838,    1676), (67.6, 229)),
     "mi300x":         ((163.4, 163.4, 653.7, 1307.4, 1307.4, 2614.9, 2614.9, 0),    (83.5, 668)),
 }
+
+# Compute capability as torch reports it, and the generation of the PCIe link to the host.
+_GENERATIONS = {
+    "t4":             ((7, 5),  3),
+    "l4":             ((8, 9),  4),
+    "l40s":           ((8, 9),  4),
+    "a10g":           ((8, 6),  4),
+    "v100-pcie":      ((7, 0),  3),
+    "a100-pcie-40gb": ((8, 0),  4),
+    "a100":           ((8, 0),  4),
+    "h100":           ((9, 0),  5),
+    "h200":           ((9, 0),  5),
+    "b200":           ((10, 0), 5),
+    "rtx3090":        ((8, 6),  4),
+    "rtx4090":        ((8, 9),  4),
+    "rtx5090":        ((12, 0), 5),
+    "mi300x":         ((9, 4),  5),
+}
 # fmt: on
 
 
 def _device(name: str) -> Device:
     label, memory_mib, gigabytes_per_s, units, megahertz, cache_mib, reported_as = _SHEETS[name]
     teraflops, (plain, tensor) = _RATES[name]
+    capability, pcie = _GENERATIONS[name]
     rates = {column: rate * 1e12 for column, rate in zip(_COLUMNS, teraflops, strict=True) if rate}
     return Device(
         name,
@@ -59,6 +78,9 @@ def _device(name: str) -> Device:
         units,
         megahertz * 1e6,
         cache_mib * 2**20,
+        capability=capability,
+        link_bandwidth=Device.link_bandwidth * 2 ** (pcie - 4),
+        platform="rocm" if label.startswith("MI") else "cuda",
         reported_as=reported_as,
     )
 

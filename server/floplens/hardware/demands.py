@@ -5,10 +5,10 @@ its memory demands; `forecast.py` overlaps the two sums.
 """
 
 from collections.abc import Callable
-from math import ceil, prod
+from math import ceil
 
 from floplens.hardware.device import Device
-from floplens.records import DENSE, STRIDED, Kernel
+from floplens.protocol.trace import DENSE, STRIDED, Kernel
 
 Demands = list[tuple[str, float]]
 
@@ -24,6 +24,7 @@ _ITEM_BYTES = {
     "int64": 8,
     "complex64": 8,
     "float32": 4,
+    "tf32": 4,
     "int32": 4,
 }
 _LAYOUTS = ("dense", "strided", "transposed")
@@ -38,9 +39,14 @@ def _tiled(size: int, least: int) -> int:
     return _padded(size, WARP) if size > WARP else max(least, 1 << (size - 1).bit_length())
 
 
+def _sides(kernel: Kernel) -> tuple[int, int, int, int]:
+    geometry = kernel.geometry
+    return geometry.batch, geometry.rows, geometry.columns, geometry.depth
+
+
 class Demand:
-    def __init__(self, device: Device, precision: str | None) -> None:
-        self._device, self._precision = device, precision
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._lane_rate = device.lane_rate
 
     def of(self, kernel: Kernel) -> tuple[Demands, Demands]:
@@ -53,7 +59,7 @@ class Demand:
         footprint = work.bytes_read + work.bytes_written
         weights = 0
         if nbytes is None:
-            nbytes, weights = footprint, min(work.dma_weights * _ITEM_BYTES.get(kernel.dtype, 1), footprint)
+            nbytes, weights = footprint, min(kernel.weight_bytes, footprint)
         if footprint >= 2 * device.cache_bytes:
             return [(name, nbytes / device.bandwidth)]
         cached = (nbytes - weights) * min(2 - footprint / device.cache_bytes, 1)
@@ -66,12 +72,12 @@ class Demand:
 
     def _product_s(self, kernel: Kernel) -> tuple[float, bool]:
         """With its tiles filled up; and whether it runs on tensor cores."""
-        precision = self._device.precision_of(kernel.dtype, self._precision, kernel.kind)
+        precision = self._device.precision_of(kernel.dtype)
         tensor = precision not in ("fp32", "fp64")
         seconds = 2 * kernel.work.macs / self._device.sustained_flops(precision)
-        if len(kernel.dims) < 4 or not all(kernel.dims[:4]):
+        batch, rows, columns, depth = _sides(kernel)
+        if not batch * rows * columns * depth:
             return seconds, tensor
-        batch, rows, columns, depth = kernel.dims[:4]
         least = 16 if tensor else 1
         fill = _tiled(rows, least) * _tiled(columns, least) * _padded(depth, least) / (rows * columns * depth)
         tiles = batch * ceil(rows / TILE) * ceil(columns / TILE) * ceil(depth / SPLIT_DEPTH)
@@ -81,7 +87,9 @@ class Demand:
         seconds, tensor = self._product_s(kernel)
         # Tensor cores load 16 bytes at a time, and only from rows that start on such a boundary.
         size = _ITEM_BYTES.get(kernel.dtype, 1)
-        aligned = all(side * size % 16 == 0 or side == 1 for side in kernel.dims[2:4])
+        aligned = all(
+            side * size % 16 == 0 or side == 1 for side in (kernel.geometry.columns, kernel.geometry.depth)
+        )
         name = "matmul_fp32" if not tensor else "matmul" if aligned else "matmul_unaligned"
         return [(name, seconds)], self._traffic("matmul_traffic", kernel)
 
@@ -92,17 +100,17 @@ class Demand:
 
     def _convolution(self, kernel: Kernel) -> tuple[Demands, Demands]:
         seconds, tensor = self._product_s(kernel)
-        groups, _, _, _, taps, stride, channels_last = (*kernel.dims, 1, 1, 0)[:7]
-        name = "grouped" if groups > 1 else "pointwise" if taps == 1 else "convolution"
+        window = kernel.geometry
+        name = "grouped" if window.batch > 1 else "pointwise" if window.taps == 1 else "convolution"
         memory = self._traffic("convolution_traffic", kernel) + self._bias(kernel)
-        if tensor and not channels_last and taps * stride > 1:
+        if tensor and not window.channels_last and window.taps * window.stride > 1:
             # Tensor cores want channels last, so the operands are transposed on the way in and out.
             nbytes = 2 * (kernel.work.bytes_read + kernel.work.bytes_written)
             memory += self._traffic("transposing", kernel, nbytes)
         return [(name, seconds)], memory
 
     def _depthwise(self, kernel: Kernel) -> tuple[Demands, Demands]:
-        taps, _, channels_last = (*kernel.dims[4:], 1, 1, 0)[:3]
+        taps, channels_last = kernel.geometry.taps, kernel.geometry.channels_last
         # Only small windows have kernels of their own.
         tuned = channels_last or taps in (9, 25)
         arithmetic = [
@@ -112,15 +120,16 @@ class Demand:
         return arithmetic, self._traffic("depthwise_traffic", kernel) + self._bias(kernel)
 
     def _attention(self, kernel: Kernel) -> tuple[Demands, Demands]:
-        heads, queries, keys, width, causal = kernel.dims
+        heads, queries, keys, width = _sides(kernel)
         if not heads * queries * keys * width:
             return [], []
-        precision = self._device.precision_of(kernel.dtype, self._precision)
+        precision = self._device.precision_of(kernel.dtype)
         visited = _padded(queries, TILE) * _padded(keys, TILE)
-        if causal:
+        if kernel.geometry.causal:
             # The kernel skips the tiles that lie wholly above the diagonal.
             side = _padded(min(queries, keys), TILE)
             visited = side * (side + TILE) // 2 + (_padded(queries, TILE) - side) * _padded(keys, TILE)
+        visited = round(visited * kernel.geometry.density)
         passes = kernel.work.macs / (2 * heads * queries * keys * width)
         # Backward has four products, and works the scores out again in a fifth.
         scores = heads * visited * (passes if passes < 1.5 else passes * 5 / 4)
@@ -134,13 +143,13 @@ class Demand:
 
     def _recurrent(self, kernel: Kernel) -> tuple[Demands, Demands]:
         """Each step waits for the one before, and passes its gates through memory."""
-        steps, batch, gates, hidden = kernel.dims
-        step = kernel._replace(dims=(1, batch, gates, hidden))
+        steps, batch, gates, hidden = _sides(kernel)
+        step = kernel._replace(geometry=kernel.geometry._replace(batch=1))
         nbytes = _ITEM_BYTES.get(kernel.dtype, 1) * steps * gates * (3 * batch + hidden)
         return [("matmul", self._product_s(step)[0])], [("recurrent", nbytes / self._device.bandwidth)]
 
     def _elementwise(self, kernel: Kernel) -> tuple[Demands, Demands]:
-        elements, layout = kernel.dims or (0, DENSE)
+        elements, layout = kernel.geometry.elements, kernel.geometry.layout
         arithmetic = [("elementwise_flop", kernel.work.flops / self._lane_rate)]
         if layout != DENSE:
             arithmetic.append(("indexing", elements / self._lane_rate))
@@ -148,15 +157,15 @@ class Demand:
 
     def _rows(self, kernel: Kernel) -> tuple[Demands, Demands]:
         """A norm, a softmax or a sum, which pays for each row however short."""
-        elements, layout, row = kernel.dims or (0, DENSE, 1)
-        arithmetic = [(f"{kernel.kind}_row", elements / max(row, 1) / self._lane_rate)]
+        walk = kernel.geometry
+        arithmetic = [(f"{kernel.kind}_row", walk.elements / max(walk.row_length, 1) / self._lane_rate)]
         memory = self._traffic(kernel.kind, kernel)
-        if layout == STRIDED and kernel.kind != "reduction":
+        if walk.layout == STRIDED and kernel.kind != "reduction":
             memory += self._traffic("transposed", kernel)  # it is made contiguous first
         return arithmetic, memory
 
     def _window(self, kernel: Kernel) -> tuple[Demands, Demands]:
-        elements = prod(kernel.dims[:1])
+        elements = kernel.geometry.elements
         arithmetic = [
             ("window_tap", kernel.work.flops / self._lane_rate),
             ("window_output", elements / self._lane_rate),

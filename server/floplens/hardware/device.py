@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from floplens.records import Kernel
+from floplens.config.options import Gpu
+from floplens.protocol.trace import Kernel
 
 LANES = 64
 """Integer lanes in a multiprocessor. Index arithmetic runs on them, so they bound most small kernels."""
@@ -11,12 +12,13 @@ LANES = 64
 _PRECISIONS = {
     "float16": "fp16",
     "bfloat16": "bf16",
+    "tf32": "tf32",
     "float64": "fp64",
     "complex128": "fp64",
     **dict.fromkeys(("int8", "uint8", "qint8", "quint8"), "int8"),
 }
 _FALLBACKS = {"fp4": "fp8", "fp8": "fp16", "int8": "fp16"}
-_CUDNN_KINDS = ("convolution", "recurrent")
+_MAKERS = {"cuda": "NVIDIA ", "rocm": "AMD "}
 
 
 @dataclass(frozen=True)
@@ -36,33 +38,43 @@ class Device:
     cache_bytes: int = 0
     launch_s: float | None = None
     """What the host takes for a small elementwise operator; None for the usual time."""
-    is_gpu: bool = True
+    capability: tuple[int, int] = (8, 0)
+    link_bandwidth: float = 25e9
+    """Bytes a second between it and its host. The default is what PCIe 4.0 with 16 lanes reaches."""
+    platform: str = "cuda"
+    """Or "rocm", "mps" or "cpu"."""
     reported_as: str = field(default="", compare=False)
     """A pattern for the name that its driver gives."""
 
-    def precision_of(self, dtype: str, precision: str | None = None, kind: str = "matmul") -> str:
-        """The entry of `rates` at which it multiplies that type. cuDNN uses TF32 unless told not to."""
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform != "cpu"
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """As code that runs on it would see it."""
+        name = f"{_MAKERS.get(self.platform, '')}{self.label}"
+        return (
+            Gpu(name, self.memory_bytes, self.capability, self.units, self.platform) if self.is_gpu else None
+        )
+
+    def precision_of(self, dtype: str) -> str:
+        """The entry of `rates` at which it multiplies that type."""
         wanted = _PRECISIONS.get(dtype) or {"float8": "fp8", "float4": "fp4"}.get(dtype[:6], "fp32")
-        if wanted == "fp32" and (precision == "tf32" or kind in _CUDNN_KINDS):
-            wanted = "tf32"
         while wanted not in self.rates and wanted != "fp32":
             wanted = _FALLBACKS.get(wanted, "fp32")
         return wanted
 
-    def peak_flops(self, dtype: str, precision: str | None = None) -> float:
-        return self.rates.get(self.precision_of(dtype, precision), 0.0)
+    def peak_flops(self, dtype: str) -> float:
+        return self.rates.get(self.precision_of(dtype), 0.0)
 
-    def peak_for(self, kernels: Iterable[tuple[Kernel, int]], precision: str | None) -> float | None:
+    def peak_for(self, kernels: Iterable[tuple[Kernel, int]]) -> float | None:
         """The peak for a run with so many of each kernel: each one's FLOPs at its own precision's rate."""
         flops = seconds = 0.0
         for kernel, count in kernels:
             if kernel.work.macs:
                 flops += count * kernel.work.flops
-                seconds += (
-                    count
-                    * kernel.work.flops
-                    / self.rates[self.precision_of(kernel.dtype, precision, kernel.kind)]
-                )
+                seconds += count * kernel.work.flops / self.rates[self.precision_of(kernel.dtype)]
         return flops / seconds if seconds else self.rates.get("fp32")
 
     def sustained_flops(self, precision: str) -> float:

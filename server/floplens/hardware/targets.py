@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from floplens.hardware import machine
-from floplens.hardware.calibration import Calibration, CalibrationFailed
+from floplens.config.options import choose
+from floplens.hardware import local
+from floplens.hardware.calibration import CalibrationFailed
 from floplens.hardware.datasheets import DEVICES
 from floplens.hardware.device import Device
-from floplens.options import choose
+from floplens.protocol.measurement import Calibration
 
 __all__ = ["Device", "identify", "listed", "resolve"]
 
@@ -23,13 +24,14 @@ STREAM_SHARE = 0.88
 Calibrate = Callable[[str], Calibration]
 
 _PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8", "fp4")
-_FIELDS: dict[str, tuple[str, Callable[[float], float]]] = {
+_FIELDS: dict[str, tuple[str, Callable[[float], object]]] = {
     "memory_gib": ("memory_bytes", lambda value: round(value * 2**30)),
     "bandwidth_gbs": ("bandwidth", lambda value: value * 1e9),
     "units": ("units", round),
     "clock_mhz": ("clock_hz", lambda value: value * 1e6),
     "cache_mib": ("cache_bytes", lambda value: round(value * 2**20)),
     "launch_us": ("launch_s", lambda value: value * 1e-6),
+    "capability": ("capability", lambda value: divmod(round(10 * value), 10)),
 }
 _KEYS = ("like", "label", *_FIELDS, *(f"{precision}_tflops" for precision in _PRECISIONS))
 _REQUIRED = ("memory_gib", "bandwidth_gbs", "fp32_tflops")
@@ -68,6 +70,10 @@ def _custom(name: str, table: Any) -> Device:
         raise ValueError(f"[tool.floplens.devices.{name}]: {error}") from None
 
 
+def _platform(name: str) -> str:
+    return name if name in ("cpu", "mps") else "cuda"
+
+
 def _calibrated(name: str, found: Calibration) -> Device:
     """Its rates are measured ones, so all of them are sustained."""
     is_gpu = name != "cpu"
@@ -81,7 +87,8 @@ def _calibrated(name: str, found: Calibration) -> Device:
         found.units,
         cache_bytes=found.cache_bytes,
         launch_s=found.launch_s,
-        is_gpu=is_gpu,
+        capability=found.capability,
+        platform=_platform(name),
     )
 
 
@@ -97,7 +104,7 @@ def identify(device: str, reported: str, calibrate: Calibrate) -> Device:
 
 
 def _local(calibrate: Calibrate) -> Device:
-    gpu = machine.gpu()
+    gpu = local.gpu()
     if gpu is None:
         raise CalibrationFailed("this machine has no CUDA or ROCm GPU")
     device = identify("cuda:0", gpu.name, calibrate)
@@ -106,7 +113,7 @@ def _local(calibrate: Calibrate) -> Device:
 
 def _measurable() -> dict[str, str]:
     """The labels of the targets that are this machine's own, by name."""
-    gpu = machine.gpu()
+    gpu = local.gpu()
     labels = {"cpu": "CPU", LOCAL: gpu.name if gpu else "", "mps": "Apple GPU" * (sys.platform == "darwin")}
     return {name: label for name, label in labels.items() if label}
 
@@ -134,7 +141,7 @@ def listed(custom: Mapping[str, Any]) -> list[Device]:
     devices = dict(DEVICES)
     for name, label in _measurable().items():
         known = _recognised(label)
-        blank = Device(name, label, 0, 0.0, {}, is_gpu=name != "cpu")
+        blank = Device(name, label, 0, 0.0, {}, platform=_platform(name))
         devices[name] = replace(known, name=name) if known else blank
     for name, table in custom.items():
         with suppress(ValueError):

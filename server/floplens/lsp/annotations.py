@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from floplens.figures import Figures, Line
+from floplens.analysis.costs import Figures
 from floplens.lsp.document import Document, Entry
+from floplens.protocol.trace import Line
 
 
 class Annotation(NamedTuple):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from floplens.analysis.model import Model
 from floplens.compare import git, snapshots
 from floplens.compare.baseline import Baseline
 from floplens.compare.earlier import Earlier
@@ -14,7 +15,6 @@ from floplens.lsp.document import Document, Entry
 from floplens.lsp.scheduler import LONGEST_PAUSE_S, Scheduler
 from floplens.pool.counts import Cancelled
 from floplens.pool.workers import Unusable
-from floplens.report import Model
 
 PINNED = "the pinned baseline"
 MOST_SNAPSHOTS = 3
@@ -118,7 +118,7 @@ class Baselines:
             result.anchor,
             position,
             picked,
-            result.scenario[:5],
+            result.scenario.call,
             now.options,
             repr(now.target),
         )

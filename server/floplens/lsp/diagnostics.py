@@ -6,11 +6,12 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from floplens import advice
+from floplens.analysis.advice import MISTAKES
 from floplens.lsp import annotations
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.lenses import start_of
-from floplens.results import Failure
+from floplens.protocol.results import Failure
+from floplens.render import advice
 from floplens.source import text
 from floplens.source.scenario import GUESSED
 
@@ -56,7 +57,7 @@ def _of_failure(document: Document, entry: Entry, failure: Failure, units: Units
     ]
     severity = (
         _SEVERITY.Warning
-        if guessed and not failure.message.startswith(("NameError", "AttributeError"))
+        if guessed and failure.exception not in ("NameError", "AttributeError")
         else _SEVERITY.Error
     )
     return types.Diagnostic(
@@ -92,11 +93,13 @@ def diagnostics(document: Document, units: Units) -> list[types.Diagnostic]:
         lines = document.lines_of(entry)
         for piece in entry.model.advice(document.settings.advice) if not document.is_stale(entry) else ():
             if piece.line[0] == document.path and (at := lines.to_new(piece.line[1])):
-                severity = _SEVERITY.Information if piece.kind in advice.MISTAKES else _SEVERITY.Hint
+                severity = _SEVERITY.Information if piece.kind in MISTAKES else _SEVERITY.Hint
                 if all((d.range.start.line + 1, d.code) != (at, piece.kind) for d in found):
                     span = _span(document, at, units)
                     found.append(
-                        types.Diagnostic(span, piece.message, severity, piece.kind, source="FlopLens")
+                        types.Diagnostic(
+                            span, advice.message(piece, entry.model), severity, piece.kind, source="FlopLens"
+                        )
                     )
     return list({(d.range.start.line, d.message): d for d in found}.values())
 

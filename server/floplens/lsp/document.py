@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from floplens.analysis.costs import Figures
+from floplens.analysis.model import Model
 from floplens.compare.baseline import Baseline
-from floplens.figures import Figures
+from floplens.config.settings import Settings
 from floplens.lsp import linemap
-from floplens.report import Model
-from floplens.results import Result
-from floplens.settings import Settings
+from floplens.protocol.results import Result
 from floplens.source import text as texts
 from floplens.source.classes import Definition
 from floplens.source.outline import Outline, outline
@@ -174,7 +174,7 @@ class Document:
         elif (
             good is not None
             and good.model.measurement
-            and good.result.scenario[:3] == entry.result.scenario[:3]
+            and good.result.scenario.expression() == entry.result.scenario.expression()
         ):
             moved = linemap.between(good.texts.get(self.path, ""), entry.texts.get(self.path, ""))
             lines = [
@@ -182,7 +182,7 @@ class Document:
                 for f, n, time in good.model.measurement.lines
             ]
             measurement = good.model.measurement._replace(lines=[(f, n, time) for f, n, time in lines if n])
-            if good.model.options[:3] == entry.model.options[:3]:
+            if good.model.options.step == entry.model.options.step:
                 entry.model = replace(entry.model, measurement=measurement)
                 entry.measured_revision = good.measured_revision
         return entry

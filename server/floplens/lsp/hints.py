@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from floplens import units
 from floplens.lsp import annotations, labels
 from floplens.lsp.document import Document
+from floplens.render import units
 
 
 def hints(document: Document, first: int, last: int) -> Iterator[tuple[int, str]]:

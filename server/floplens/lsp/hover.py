@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from floplens import units
+from floplens.analysis.costs import Cost, Figures
 from floplens.compare.changes import show
-from floplens.figures import Cost, Figures
 from floplens.lsp import annotations, labels
 from floplens.lsp.annotations import Annotation
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.labels import markdown
-from floplens.records import PHASES
-from floplens.report import MEMORY_PARTS
+from floplens.protocol.trace import PHASES
+from floplens.render import units, wording
 
 Rows = list[tuple[str, str]]
 
@@ -101,7 +100,7 @@ def _of_layers(document: Document, entry: Entry, figures: Figures, layers: Seque
 
 def _of_line(document: Document, annotation: Annotation) -> str:
     entry, figures, line = annotation
-    own, memory, measurement = figures.of_line(line), figures.trace.memory, entry.model.measurement
+    own, memory, measurement = figures.of_line(line), figures.memory, entry.model.measurement
     title = f"This line in {markdown(entry.result.name)}" + f", summed over {own.calls} runs" * (
         own.calls > 1
     )
@@ -115,7 +114,7 @@ def _of_line(document: Document, annotation: Annotation) -> str:
         rows.append(("Kept", f"{units.size(own.kept_bytes)} for backward"))
     notes = [message for place, message in figures.assumptions if place == line] + _uncounted(own.uncounted)
     notes += [message for *place, message in getattr(measurement, "events", ()) if tuple(place) == line]
-    if figures.line_of(memory.site) == line and entry.model.ok:
+    if figures.trace.line_of(memory.site) == line and entry.model.ok:
         notes.append(f"Memory peaks here, at {units.size(memory.peak_bytes)}, in {PHASES[memory.phase]}.")
     return _page(document, entry, title, rows, notes)
 
@@ -131,25 +130,20 @@ def _of_model(document: Document, entry: Entry) -> str:
             scenario,
             [result.failure.message] if result.failure else [],
         )
-    memory = figures.trace.memory
-    parts = [
-        f"{part} {units.size(nbytes)}"
-        for part in MEMORY_PARTS
-        if (nbytes := getattr(memory, f"{part}_bytes"))
-    ]
-    line = figures.line_of(memory.site)
+    memory = figures.memory
+    line = figures.trace.line_of(memory.site)
     where = f"in {PHASES[memory.phase]}" + (
         f" on line {line[1]}" if line and line[0] == document.path else ""
     )
     rows = [
         *scenario,
         *_rows(entry, figures.total, None),
-        ("Peak", f"{units.size(memory.peak_bytes)} {where}: {' · '.join(parts)}"),
+        ("Peak", f"{units.size(memory.peak_bytes)} {where}: {wording.memory_parts(memory, ' · ')}"),
     ]
     if entry.baseline and entry.baseline.comparison.differs and (before := entry.baseline.comparison.before):
         were = (show(name, value) + " params" * (name == "params") for name, value in before.totals.items())
         rows.append(("Before", f"{markdown(' · '.join(were))}, in {markdown(entry.baseline.label)}"))
-    notes = [entry.model.explain_fit(), *_uncounted(figures.uncounted)]
+    notes = [wording.fit(entry.model), *_uncounted(figures.uncounted)]
     notes += [
         f"Line {place[1]}: {message}" if place else message for place, message in figures.assumptions[:8]
     ]

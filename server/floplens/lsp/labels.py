@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from floplens import units
-from floplens.exports.markup import escaped
-from floplens.figures import Cost, LineFigures
+from floplens.analysis.costs import Cost, LineFigures
+from floplens.render import units
+from floplens.render.exports.markup import escaped
 
 MAX_HINT_CHARACTERS = 43
 """VS Code cuts a line's hints there."""

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from lsprotocol import types
 
-from floplens import units
+from floplens.analysis.costs import Cost, Figures
 from floplens.compare.changes import FIGURES
-from floplens.figures import Cost, Figures
 from floplens.lsp import annotations, labels
 from floplens.lsp.annotations import Annotation
 from floplens.lsp.document import Document, Entry, Instances
+from floplens.render import units
 from floplens.source.scenario import GIVEN
 
 PROFILE, EDIT_SCENARIO, SHOW_PANEL, COUNT = (
@@ -42,7 +42,7 @@ def totals(document: Document, entry: Entry) -> str:
     growths = {name: entry.baseline.comparison.growth(name) for name in FIGURES} if entry.baseline else {}
     if figures.total.measured_s is not None:
         growths.pop("time", None)  # it is that of the forecast
-    peak = f"peak {units.size(figures.trace.memory.peak_bytes)}"
+    peak = f"peak {units.size(figures.memory.peak_bytes)}"
     peak += f" ({growths['peak']})" if growths.get("peak") else ""
     if model.options.train or model.fit.verdict != "fits":
         peak += f", {model.fit.verdict}" + (

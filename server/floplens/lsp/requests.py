@@ -3,24 +3,28 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from floplens import units
-from floplens.exports import formats
+from floplens.analysis.model import Trial
+from floplens.analysis.whatif import WhatIf
+from floplens.api import formats
+from floplens.api.report import Report
 from floplens.hardware import targets
 from floplens.lsp import view
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.workspace import Workspace
-from floplens.measurement import Measurement
 from floplens.pool.counts import Cancelled
 from floplens.pool.engines import MeasuringFailed
 from floplens.pool.workers import Unusable
-from floplens.report import Report
+from floplens.protocol import editor
+from floplens.protocol.measurement import Measurement
+from floplens.render import units
 from floplens.source import scenario as scenarios
 from floplens.source.scenario import GIVEN, Scenario
-from floplens.whatif import Trial, WhatIf
 
-Answer = dict[str, Any]
+
+def _trial(trial: Trial) -> editor.Trial:
+    return cast(editor.Trial, trial._asdict())
 
 
 def _line(params: Any) -> int | None:
@@ -33,7 +37,7 @@ class Requests:
         self.workspace = workspace
         self.scheduler = workspace.scheduler
 
-    def view(self, params: Any) -> Answer | None:
+    def view(self, params: Any) -> editor.View | None:
         document, name = self.workspace.get(params.uri), getattr(params, "name", None)
         entry = document.entry_for(name, _line(params)) if document else None
         if document is None or entry is None:
@@ -62,7 +66,7 @@ class Requests:
             factory.name == name for factory in document.outline.factories
         )
 
-    def targets(self, params: Any) -> list[Answer]:
+    def targets(self, params: Any) -> list[editor.Target]:
         custom = {
             name: table
             for d in self.workspace.documents.values()
@@ -83,7 +87,7 @@ class Requests:
             await self.scheduler.finished(document)
         return document.entry_for(name, line)
 
-    async def measure(self, params: Any) -> Answer:
+    async def measure(self, params: Any) -> editor.Outcome:
         document = self.workspace.get(params.uri)
         if document is None or not document.has_models:
             return {"error": "This file has no model, or FlopLens is switched off for it"}
@@ -98,7 +102,7 @@ class Requests:
         loop, notify = asyncio.get_running_loop(), self.workspace.server.protocol.notify
 
         def show(message: str, fraction: float, measurement: Measurement | None) -> None:
-            notify("floplens/progress", {"uri": document.uri, "message": message, "fraction": fraction})
+            notify("floplens/progress", editor.Progress(uri=document.uri, message=message, fraction=fraction))
             if measurement is not None:
                 entry.model, entry.measured_revision = (
                     replace(entry.model, measurement=measurement),
@@ -132,7 +136,7 @@ class Requests:
             return {"error": str(error)}
         return {"error": None}
 
-    async def export(self, params: Any) -> Answer:
+    async def export(self, params: Any) -> editor.Outcome:
         document = self.workspace.get(params.uri)
         if document is not None and document.broken:
             return {"error": "The file has a syntax error"}
@@ -150,7 +154,7 @@ class Requests:
             return {"error": str(error)}
         return {"error": None}
 
-    async def pin(self, params: Any) -> Answer:
+    async def pin(self, params: Any) -> editor.Outcome:
         document = self.workspace.get(params.uri)
         if document is None or (params.pinned and (document.broken or not document.has_models)):
             return {"error": "This file has no model, or has a syntax error"}
@@ -160,24 +164,25 @@ class Requests:
             return {"error": str(error)}
         return {"error": None}
 
-    async def _trials(self, params: Any, key: str, question: Callable[[WhatIf], list[Trial]]) -> Answer:
+    async def _trials(self, params: Any, question: Callable[[WhatIf], list[Trial]]) -> editor.Sweep:
         document = self.workspace.get(params.uri)
         entry = await self._current_entry(document, getattr(params, "name", None), None) if document else None
         if document is None or entry is None or not entry.model.ok:
-            return {"error": "The model must run before it can be varied", key: []}
+            return {"error": "The model must run before it can be varied", "points": []}
         try:
             trials = await self.scheduler.ask(document, entry, question)
         except Cancelled:
-            return {"error": "The file changed meanwhile", key: []}
+            return {"error": "The file changed meanwhile", "points": []}
         except (ValueError, Unusable) as error:
-            return {"error": str(error), key: []}
-        return {"error": None, key: [trial._asdict() for trial in trials]}
+            return {"error": str(error), "points": []}
+        return {"error": None, "points": list(map(_trial, trials))}
 
-    async def remedies(self, params: Any) -> Answer:
-        return await self._trials(params, "remedies", WhatIf.remedies)
+    async def remedies(self, params: Any) -> editor.Remedies:
+        tried = await self._trials(params, WhatIf.remedies)
+        return {"error": tried["error"], "remedies": tried["points"]}
 
-    async def sweep(self, params: Any) -> Answer:
-        return await self._trials(params, "points", lambda asking: asking.sweep(params.axis))
+    async def sweep(self, params: Any) -> editor.Sweep:
+        return await self._trials(params, lambda asking: asking.sweep(params.axis))
 
     @staticmethod
     def _scenario_of(document: Document, name: str) -> Scenario:
@@ -192,7 +197,7 @@ class Requests:
         shapes = inner.figures.calls_by_layer[inner.layers[0]][0].inputs
         return Scenario(name, ", ".join(map(units.shape, filter(None, shapes))).replace("×", "x") or None)
 
-    def scenarios(self, params: Any) -> Answer | None:
+    def scenarios(self, params: Any) -> editor.Scenarios | None:
         document = self.workspace.get(params.uri)
         if document is None or document.outline is None:
             return None
@@ -232,7 +237,7 @@ class Requests:
             },
         }
 
-    def set_scenario(self, params: Any) -> Answer:
+    def set_scenario(self, params: Any) -> editor.Outcome:
         document, name = self.workspace.get(params.uri), params.name
         if document is None:
             return {"error": "The file is no longer open"}

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from floplens import tasks
+from floplens.analysis.model import Model
+from floplens.analysis.whatif import WhatIf
+from floplens.config import tasks
+from floplens.config.options import Options
 from floplens.hardware import targets
 from floplens.hardware.targets import Device
 from floplens.lsp.document import Document, Entry
-from floplens.options import Options
-from floplens.pool.counts import Cancelled, Count, Task
+from floplens.pool.counts import Cancelled, Count
 from floplens.pool.engines import Engine
 from floplens.pool.workers import Pool, Unusable
-from floplens.report import Model
-from floplens.results import Result
-from floplens.source.scenario import FOUND, Scenario
-from floplens.whatif import WhatIf
+from floplens.protocol.results import Result
+from floplens.source.scenario import FOUND, Scenario, Task
 
 IDLE_S = 15 * 60
 """After this long with nothing to count, the workers stop."""
@@ -47,7 +47,9 @@ class Scheduler:
         self._thread = ThreadPoolExecutor(1, "floplens-count")
         self._waiting: dict[tuple[str, str], float] = {}
         """When each document, or factory of one, is due."""
-        self._running: tuple[tuple[str, str], Count | None] | None = None
+        self._running: tuple[str, str] | None = None
+        self._started: Count | None = None
+        """Of the running job, once it has started one."""
         self._asking: Count | None = None
         self._yielding: Count | None = None
         self.on_counted: Callable[[Document], None] = lambda document: None
@@ -60,7 +62,7 @@ class Scheduler:
         key = (document.uri, factory)
         if not factory:
             self.cancel(document)
-        elif key in self._waiting or (self._running and self._running[0] == key):
+        elif key in self._waiting or self._running == key:
             return
         if self._yielding:
             self._yielding.cancel()
@@ -74,11 +76,11 @@ class Scheduler:
         self._waiting = {key: due for key, due in self._waiting.items() if key[0] != document.uri}
         if self._asking and self._asking.outline.home.path == document.path:
             self._asking.cancel()
-        if self._running and self._running[0][0] == document.uri and self._running[1]:
-            self._running[1].cancel()
+        if self._running and self._running[0] == document.uri and self._started:
+            self._started.cancel()
 
     def is_busy_with(self, document: Document) -> bool:
-        keys = (*self._waiting, *(self._running or ())[:1])
+        keys = filter(None, (*self._waiting, self._running))
         return any(uri == document.uri and factory != LARGEST_BATCH for uri, factory in keys)
 
     async def finished(self, document: Document) -> None:
@@ -108,7 +110,7 @@ class Scheduler:
                 continue
             assert key is not None
             del self._waiting[key]
-            self._running, problem = (key, None), None
+            self._running, problem = key, None
             try:
                 document = self.documents[key[0]]
                 await (
@@ -123,7 +125,7 @@ class Scheduler:
             except Exception as error:
                 log.exception("counting failed")
                 problem = f"FlopLens failed: {error!r}"
-            self._running = None
+            self._running = self._started = None
             self._progress.set()
             if problem or not self._waiting:
                 self._on_status(False, "", problem)
@@ -149,7 +151,7 @@ class Scheduler:
             chosen = [(factory, Scenario(f"{factory}()", origin=FOUND))]
             previous = document.anchored(factory)
         texts = {other.path: other.outline.text for other in self.documents.values() if other.outline}
-        options, fresh = settings.options(target.is_gpu), list[Entry]()
+        options, fresh = settings.options(target.gpu), list[Entry]()
 
         def arrived(result: Result) -> None:
             if document.revision != revision:
@@ -172,7 +174,7 @@ class Scheduler:
             [entry.result for entry in previous],
         )
         count.on_result = lambda result: loop.call_soon_threadsafe(arrived, result)
-        self._running = ((document.uri, factory), count)
+        self._started = count
         started = time.monotonic()
         await loop.run_in_executor(self._thread, count.run, self.pool)
         log.info("counted %s %s in %.2f s", document.path, factory, time.monotonic() - started)
@@ -235,7 +237,7 @@ class Scheduler:
                 self._on_change(document)
 
     def close(self) -> None:
-        for count in (self._asking, self._yielding, self._running and self._running[1]):
+        for count in (self._asking, self._yielding, self._started):
             if count:
                 count.cancel()
         self.engine.stop()

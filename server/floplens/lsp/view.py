@@ -4,28 +4,30 @@ import linecache
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from floplens import tree, units
+from floplens.analysis import tree
+from floplens.analysis.costs import Cost, Figures
 from floplens.compare.changes import FIGURES
-from floplens.figures import Cost, Figures, Line
 from floplens.lsp import lenses, linemap
 from floplens.lsp.document import Document, Entry
-from floplens.records import PHASES
-from floplens.report import MEMORY_PARTS
+from floplens.protocol import editor
+from floplens.protocol.trace import PHASES, Line
+from floplens.render import advice, units, wording
 
 
-class _Places:
-    """Where a counted line is now, in any file."""
+class _Locator:
+    """Finds where a counted line is now, in any file."""
 
     def __init__(self, entry: Entry, documents: Mapping[str, Document]) -> None:
         self.texts = entry.texts
         self.open = {document.path: document for document in documents.values()}
         self.lines: dict[str, list[str]] = {}
 
-    def __call__(self, line: Line | None) -> dict[str, Any] | None:
-        if line is None:
-            return None
+    def __call__(self, line: Line | None) -> editor.FileLine | None:
+        return line and self.now(line)
+
+    def now(self, line: Line) -> editor.FileLine:
         path, number = line
         document = self.open.get(path)
         if document is None:
@@ -43,6 +45,10 @@ class _Places:
         return "".join(self.lines[path][number - 1 : number]).strip()
 
 
+def _cost(cost: Cost) -> editor.Cost:
+    return cast(editor.Cost, cost.to_dict())
+
+
 def _main_dtype(figures: Figures) -> str:
     flops: Counter[str] = Counter()
     for number, count in Counter(figures.trace.rows.kernel).items():
@@ -50,8 +56,8 @@ def _main_dtype(figures: Figures) -> str:
     return max(flops, key=flops.__getitem__, default="float32")
 
 
-def _layers(figures: Figures, places: _Places) -> list[dict[str, Any]]:
-    rows, trace, made = tree.rows(figures), figures.trace, list[dict[str, Any]]()
+def _layers(figures: Figures, places: _Locator) -> list[editor.Layer]:
+    rows, trace, made = tree.rows(figures), figures.trace, list[editor.Layer]()
     for row in rows:
         layer = trace.layers[row.layer]
         above = trace.layers[rows[row.parent].layer].path if row.parent >= 0 else ""
@@ -70,7 +76,7 @@ def _layers(figures: Figures, places: _Places) -> list[dict[str, Any]]:
                 "description": layer.description,
                 "parent": row.parent,
                 "calls": row.calls,
-                "cost": row.cost.to_dict(),
+                "cost": _cost(row.cost),
                 "shape": units.shapes(row.shapes),
                 "place": places(built) or (made[row.parent]["place"] if row.parent >= 0 else None),
                 "repeat": row.repeat,
@@ -79,7 +85,30 @@ def _layers(figures: Figures, places: _Places) -> list[dict[str, Any]]:
     return made
 
 
-def _baseline(entry: Entry, layers: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _memory(figures: Figures, places: _Locator) -> editor.Memory:
+    memory, line_of = figures.memory, figures.trace.line_of
+    return {
+        "peak_bytes": memory.peak_bytes,
+        "weights_bytes": memory.weights_bytes,
+        "inputs_bytes": memory.inputs_bytes,
+        "gradients_bytes": memory.gradients_bytes,
+        "optimizer_bytes": memory.optimizer_bytes,
+        "activations_bytes": memory.activations_bytes,
+        "temporaries_bytes": memory.temporaries_bytes,
+        "place": places(line_of(memory.site)),
+        "timeline": [
+            {
+                "row": at.row,
+                "bytes": at.live_bytes,
+                "phase": PHASES[at.phase],
+                "place": places(line_of(at.site)),
+            }
+            for at in memory.timeline
+        ],
+    }
+
+
+def _baseline(entry: Entry, layers: list[editor.Layer]) -> editor.Baseline | None:
     """It also marks the layers that have changed."""
     if entry.baseline is None:
         return None
@@ -90,18 +119,26 @@ def _baseline(entry: Entry, layers: list[dict[str, Any]]) -> dict[str, Any] | No
     return {
         "label": entry.baseline.label,
         "obstacle": comparison.obstacle,
-        "growth": {name: comparison.growth(name) for name in FIGURES},
+        "growth": cast(editor.Growth, {name: comparison.growth(name) for name in FIGURES}),
         "changes": [
-            {**change._asdict(), "place": places.get(change.path) if change.status != "removed" else None}
+            {
+                "status": change.status,
+                "label": change.label,
+                "description": change.description,
+                "times": change.times,
+                "params": change.params,
+                "flops": change.flops,
+                "place": places.get(change.path) if change.status != "removed" else None,
+            }
             for change in comparison.changes
         ],
     }
 
 
-def view(document: Document, entry: Entry, documents: Mapping[str, Document]) -> dict[str, Any]:
+def view(document: Document, entry: Entry, documents: Mapping[str, Document]) -> editor.View:
     """After a failure it has the last figures that were whole, marked stale."""
     failure, shown = entry.result.failure, entry.earlier or entry
-    model, places = shown.model, _Places(shown, documents)
+    model, places = shown.model, _Locator(shown, documents)
     figures, scenario, measurement = (
         model.figures if model.ok else None,
         entry.result.scenario,
@@ -116,13 +153,15 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
     }
     names = dict.fromkeys(other.result.anchor or other.result.name for other in document.everything())
     failed_at = (failure.file, failure.line) if failure and failure.file and failure.line else None
-    plain: dict[str, Any] = {
+    plain: editor.View = {
         "uri": document.uri,
         "name": entry.result.anchor or entry.result.name,
         "models": [{"name": name, "line": lines.get(name, 0)} for name in names],
         "stale": document.is_stale(shown),
         "status": "error" if failure else "ok",
-        "error": failure and {"message": failure.message, "place": _Places(entry, documents)(failed_at)},
+        "error": {"message": failure.message, "place": _Locator(entry, documents)(failed_at)}
+        if failure
+        else None,
         "scenario": {
             "model": scenario.model,
             "input": scenario.input or "",
@@ -135,55 +174,58 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
         "target": {
             "name": model.target.name,
             "label": model.target.label,
-            "peak_flops": model.target.peak_flops(
-                _main_dtype(figures) if figures else "float32", model.options.precision
-            ),
+            "peak_flops": model.target.peak_flops(_main_dtype(figures) if figures else "float32"),
             "bandwidth": model.target.bandwidth,
             "memory_bytes": model.target.memory_bytes,
         },
-        "total": Cost().to_dict(),
-        **{name: [] for name in ("uncounted", "assumptions", "advice", "layers", "lines")},
-        **dict.fromkeys(("memory", "fit", "measurement", "baseline")),
+        "total": _cost(Cost()),
+        "uncounted": [],
+        "assumptions": [],
+        "advice": [],
+        "layers": [],
+        "lines": [],
+        "memory": None,
+        "fit": None,
+        "measurement": None,
+        "baseline": None,
         "pinned": document.pinned,
     }
     if figures is None or model.fit is None:
         return plain
-    memory, layers = figures.trace.memory, _layers(figures, places)
+    layers = _layers(figures, places)
     if plain["name"] in lines:
         layers[0]["place"] = {"uri": document.uri, "line": lines[plain["name"]]}
-    return plain | {
-        "total": figures.total.to_dict(),
+    return {
+        **plain,
+        "total": _cost(figures.total),
         "uncounted": figures.uncounted,
         "assumptions": [{"message": message, "place": places(line)} for line, message in figures.assumptions],
         "advice": [
-            {"message": piece.message, "place": places(piece.line)}
+            {"message": advice.message(piece, model), "place": places(piece.line)}
             for piece in model.advice(document.settings.advice)
         ],
         "baseline": _baseline(shown, layers),
         "layers": layers,
         "lines": [
             {
-                "place": places(line),
+                "place": places.now(line),
                 "text": places.text(line),
                 "calls": figures.of_line(line).calls,
-                "cost": figures.of_line(line).cost.to_dict(),
-                "own": figures.own_of_line(line).to_dict(),
+                "cost": _cost(figures.of_line(line).cost),
+                "own": _cost(figures.own_of_line(line)),
             }
             for line in sorted(figures.sites_by_line)
         ],
-        "memory": {
-            **{f"{part}_bytes": getattr(memory, f"{part}_bytes") for part in ("peak", *MEMORY_PARTS)},
-            "place": places(figures.line_of(memory.site)),
-            "timeline": [
-                {"row": row, "bytes": nbytes, "phase": PHASES[phase], "place": places(figures.line_of(site))}
-                for row, nbytes, site, phase in memory.timeline
-            ],
-        },
-        "fit": {"verdict": model.fit.verdict, "text": model.explain_fit()},
-        "measurement": measurement
-        and {
-            **measurement.to_dict(),
+        "memory": _memory(figures, places),
+        "fit": {"verdict": model.fit.verdict, "text": wording.fit(model)},
+        "measurement": {
+            "device": measurement.device,
+            "runs": measurement.runs,
+            "spread_s": measurement.spread_s,
+            "notes": list(measurement.notes),
             "final": measurement.final,
             "stale": shown.measured_revision != document.revision or document.broken,
-        },
+        }
+        if measurement
+        else None,
     }

@@ -9,13 +9,14 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-from floplens import settings as configuration
+from floplens.config import settings as configuration
+from floplens.config.settings import Settings
 from floplens.lsp import diagnostics
 from floplens.lsp.baselines import Baselines
 from floplens.lsp.document import Document
 from floplens.lsp.lenses import start_of
 from floplens.lsp.scheduler import Scheduler
-from floplens.settings import Settings
+from floplens.protocol import editor
 from floplens.source import project, text
 from floplens.source.scenario import FOUND
 
@@ -128,7 +129,7 @@ class Workspace:
         for document in self.documents.values():
             old, folder = document.settings, document.workspace or next(iter(self._folders()), None)
             new = document.settings = self._settings(document.path, folder)
-            affecting = [(s.options(True), s.target, s.devices, s.scenarios) for s in (old, new)]
+            affecting = [(s.options(None), s.target, s.devices, s.scenarios) for s in (old, new)]
             if affecting[0] != affecting[1] or document.counted_revision != document.revision:
                 self.recount(document, "open")
             else:
@@ -225,5 +226,5 @@ class Workspace:
         self._problem = problem
         if not self._is_silent:
             self.server.protocol.notify(
-                "floplens/status", {"busy": busy, "message": message, "problem": problem}
+                "floplens/status", editor.Status(busy=busy, message=message, problem=problem)
             )

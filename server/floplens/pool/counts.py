@@ -5,17 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from floplens import results, wire
-from floplens.options import Options
+from floplens.config.options import Options
 from floplens.pool import crashes
 from floplens.pool.workers import Pool, Worker
-from floplens.results import Failure, Result
-from floplens.source import project, scenario, text
+from floplens.protocol import wire
+from floplens.protocol.decoding import decode
+from floplens.protocol.results import Failure, Result
+from floplens.source import project, text
 from floplens.source.outline import Outline
-from floplens.source.scenario import GIVEN, Scenario
-
-Task = tuple[str, Scenario]
-"""A scenario, with the class or function that it belongs to."""
+from floplens.source.scenario import GIVEN, Scenario, Task
 
 
 class Cancelled(Exception):
@@ -83,7 +81,7 @@ class Count:
                     in_users_code = partial(is_users, source=self.outline.home.path)
                     failure = crashes.explain(worker.scratch, self.options.timeout_s, in_users_code)
                     # With no stack left behind, something else may have killed it: try once more.
-                    unexplained = failure.message.startswith("The code ended")
+                    unexplained = failure.exception == crashes.SILENT_END
                     silent_deaths = silent_deaths + 1 if unexplained else 0
                     if silent_deaths != 1:
                         finished, silent_deaths = self._blame(begun, failure), 0
@@ -118,17 +116,15 @@ class Count:
             if event == "done":
                 return message
             if event == "begin":
-                begun.append((message["anchor"], scenario.revive(message["scenario"])))
+                begun.append((message["anchor"], decode(message["scenario"], Scenario)))
             elif event == "importing":
                 imports.append(message["module"])
             elif event == "not a model":
                 self.not_models.add(message["name"])
             elif event == "unloadable":
-                self._blame(
-                    begun, results.revive(["", "", begun[0][1], message["failure"]]).failure or Failure("")
-                )
+                self._blame(begun, decode(message["failure"], Failure))
             else:
-                self._add(results.revive(message["result"]))
+                self._add(decode(message["result"], Result))
         return {}
 
     def _add(self, result: Result) -> None:

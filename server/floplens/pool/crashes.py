@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Callable
 
-from floplens.results import Failure
+from floplens.protocol.results import Failure
+
+TIMEOUT, CRASH, SILENT_END = "timeout", "crash", "silent end"
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
@@ -22,14 +24,14 @@ def explain(scratch: str, timeout_s: float, is_users: Callable[[str], bool]) -> 
     except OSError:
         dump = ""
     if dump.startswith("Timeout"):
-        message = f"The code was still running here when its {timeout_s:g} s were up"
+        kind, message = TIMEOUT, f"The code was still running here when its {timeout_s:g} s were up"
     elif fatal := re.match(r"(?:Fatal Python error|Windows fatal exception): (.*)", dump):
-        message = f"The code crashed Python: {fatal[1]}"
+        kind, message = CRASH, f"The code crashed Python: {fatal[1]}"
     else:
-        message = "The code ended Python, or the system did, before the run was over"
+        kind, message = SILENT_END, "The code ended Python, or the system did, before the run was over"
     # The main thread comes last, and in each thread the innermost frame first.
     for thread in reversed(dump.split("\n\n")):
         for path, line in _FRAME.findall(thread):
             if is_users(_unescaped(path)):
-                return Failure(message, _unescaped(path), int(line))
-    return Failure(message)
+                return Failure(message, _unescaped(path), int(line), exception=kind)
+    return Failure(message, exception=kind)

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from floplens import results, wire
+from floplens.config.options import Options
 from floplens.hardware import calibration, targets
-from floplens.hardware.calibration import Calibration, CalibrationFailed
-from floplens.measurement import Measurement, Rate
-from floplens.options import Options
+from floplens.hardware.calibration import CalibrationFailed
 from floplens.pool import crashes, shortage
 from floplens.pool.counts import Cancelled, is_users
 from floplens.pool.workers import Pool, Unusable, Worker
-from floplens.records import Trace
-from floplens.results import Failure, Result
+from floplens.protocol import wire
+from floplens.protocol.decoding import decode
+from floplens.protocol.measurement import Calibration, Measurement, Rate
+from floplens.protocol.results import Failure, Result
+from floplens.protocol.trace import Trace
+from floplens.render.measurement import explained
 from floplens.source import text
 from floplens.source.project import Home
 
@@ -151,7 +153,7 @@ class Engine:
                 if job.cancelled:
                     done = {}
                     raise Cancelled
-                worker.send(request)
+                worker.send({**request, "locks": str(calibration.cache_folder())})
             while (message := worker.receive()) is not None and message["event"] != "done":
                 heard = True
                 if message["event"] == "update" and not job.cancelled:
@@ -216,7 +218,7 @@ class Engine:
         if not self._is_calibrated(device):
             try:
                 done = self._ask(job, {"do": "calibrate", "device": device}, lambda message: None)
-                found = self._calibrations[device] = Calibration(*done["calibration"])
+                found = self._calibrations[device] = decode(done["calibration"], Calibration)
                 calibration.store(device, self._pool.python, found)
             except MeasuringFailed as error:
                 self._calibrations[device] = error.failure.message
@@ -249,7 +251,7 @@ class Engine:
             if on_update is not None:
                 plain = message["measurement"]
                 on_update(
-                    message["message"], message["fraction"], plain and _revive(plain, trace, None, options)
+                    message["message"], message["fraction"], plain and _against_count(plain, trace, None)
                 )
 
         with self._turn(cancellable=True) as job:
@@ -265,14 +267,14 @@ class Engine:
             hardware = None
             with suppress(CalibrationFailed):
                 hardware = targets.identify(done["device"], done["label"], lambda d: self._calibrate(job, d))
-        return _revive(done["measurement"], trace, hardware, options)
+        return _against_count(done["measurement"], trace, hardware)
 
 
 def _failure(done: wire.Message, trace: Trace | None, options: Options) -> Failure:
     if "refused" in done and trace is not None:
         explain = shortage.refusal if done["refused"] == "running" else shortage.refusal_to_build
         return Failure(explain(trace, options, done["label"], done["free_bytes"]))
-    failure = results.revive(["", "", [""], done["failure"]]).failure or Failure("")
+    failure = decode(done["failure"], Failure)
     if done["out_of_memory"]:
         return failure._replace(message=shortage.exhaustion(trace, done["label"], done["free_bytes"]))
     if done["lost"]:
@@ -283,27 +285,23 @@ def _failure(done: wire.Message, trace: Trace | None, options: Options) -> Failu
     return failure
 
 
-def _revive(
-    plain: list[object], trace: Trace | None, hardware: targets.Device | None, options: Options
-) -> Measurement:
+def _against_count(plain: list[object], trace: Trace | None, hardware: targets.Device | None) -> Measurement:
     """The worker's measurement, set against the count and against what the device can do."""
-    found = Measurement._make(plain)
+    found = decode(plain, Measurement)
     if trace is not None and found.total_s > 0:
         kernels = [(trace.kernels[number], n) for number, n in Counter(trace.rows.kernel).items()]
         flops = sum(n * kernel.work.flops for kernel, n in kernels)
         nbytes = sum(n * (kernel.work.bytes_read + kernel.work.bytes_written) for kernel, n in kernels)
         found = found._replace(
-            predicted_peak_bytes=trace.memory.peak_bytes,
-            flops=Rate(
-                flops / found.total_s, hardware.peak_for(kernels, options.precision) if hardware else None
-            ),
+            predicted_peak_bytes=shortage.needed_bytes(trace),
+            flops=Rate(flops / found.total_s, hardware.peak_for(kernels) if hardware else None),
             bandwidth=Rate(nbytes / found.total_s, hardware.bandwidth if hardware else None),
         )
         called = {trace.layers[call.layer].path for call in trace.calls}
-        if found.layers and (missing := len(called - dict(found.layers).keys())):
+        if found.layers and (missing := len(called - found.layers.keys())):
             note = (
                 f"{missing} of the counted layers did not run by themselves, and have no time: they are "
                 "inside a fused kernel, or the real values took another branch."
             )
             found = found._replace(notes=[*found.notes, note])
-    return found.explained(on_gpu=found.device != "CPU")
+    return explained(found, on_gpu=found.device != "CPU")

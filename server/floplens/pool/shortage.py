@@ -1,18 +1,21 @@
 """What to say when a run needs more memory than its device has free."""
 
-from floplens import units
-from floplens.hardware.fit import RESERVE
-from floplens.options import Options
-from floplens.records import OPTIMIZER, Trace
+from floplens.analysis.fit import RESERVE
+from floplens.analysis.memory import memory_of
+from floplens.config.options import Options
+from floplens.protocol.trace import OPTIMIZER, Trace
+from floplens.render import units
 
 
 def needed_bytes(trace: Trace | None) -> int:
-    return trace.memory.peak_bytes if trace else 0
+    return memory_of(trace).peak_bytes if trace else 0
 
 
 def building_bytes(trace: Trace | None, options: Options) -> int:
     """Weights are built in float32, and only then converted to a half precision."""
-    return trace.memory.weights_bytes * (2 if options.precision in ("bf16", "fp16") else 1) if trace else 0
+    return (
+        memory_of(trace).weights_bytes * (2 if options.precision in ("bf16", "fp16") else 1) if trace else 0
+    )
 
 
 def _batch(trace: Trace) -> int:
@@ -22,13 +25,13 @@ def _batch(trace: Trace) -> int:
 
 def batch_that_fits(trace: Trace, options: Options, free_bytes: int) -> int:
     """A batch below the traced one, or 0. It errs low: all that may not shrink with the batch stays whole."""
-    memory, batch = trace.memory, _batch(trace)
+    memory, batch = memory_of(trace), _batch(trace)
     room = free_bytes / (1 + RESERVE)
     held = memory.weights_bytes + memory.optimizer_bytes
     gradients = sum(parameter.nbytes for parameter in trace.parameters if parameter.trainable) * options.train
     copies = memory.weights_bytes // 2 * (options.precision or "").startswith("amp")
-    passes = max((live for _, live, _, phase in memory.timeline if phase != OPTIMIZER), default=held)
-    update = max((live for _, live, _, phase in memory.timeline if phase == OPTIMIZER), default=0)
+    passes = max((at.live_bytes for at in memory.timeline if at.phase != OPTIMIZER), default=held)
+    update = max((at.live_bytes for at in memory.timeline if at.phase == OPTIMIZER), default=0)
     if update - memory.inputs_bytes > room:
         return 0
     each = max(passes - held, 1) / max(batch, 1)
@@ -38,8 +41,9 @@ def batch_that_fits(trace: Trace, options: Options, free_bytes: int) -> int:
 def _advice(trace: Trace, options: Options, free_bytes: int) -> str:
     if fitting := batch_that_fits(trace, options, free_bytes):
         return f"A batch of {fitting} should fit, where it is now {_batch(trace)}."
-    held = trace.memory.weights_bytes + trace.memory.optimizer_bytes
-    what = "weights and the optimizer's state" if trace.memory.optimizer_bytes else "weights"
+    memory = memory_of(trace)
+    held = memory.weights_bytes + memory.optimizer_bytes
+    what = "weights and the optimizer's state" if memory.optimizer_bytes else "weights"
     return (
         f"A smaller batch is not enough: the {what} take {units.size(held)}. "
         "Try a lower precision, a smaller input or a smaller model."

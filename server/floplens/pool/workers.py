@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from floplens import wire
+from floplens.protocol import wire
 
 BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
 MAX_LEARNED_BYTES = 2**21
@@ -69,11 +69,11 @@ class Worker:
     def send(self, message: wire.Message) -> None:
         """A worker that has died shows at the next `receive`."""
         with suppress(OSError, ValueError):
-            wire.send(self._writer, message)
+            wire.send_request(self._writer, message)
 
     def receive(self) -> wire.Message | None:
         try:
-            return wire.receive(self._reader)
+            return wire.receive_answer(self._reader)
         except OSError:
             return None
 

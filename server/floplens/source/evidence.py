@@ -16,7 +16,15 @@ from typing import NamedTuple
 
 from floplens.source import project, text
 from floplens.source.classes import Imported, method, names_in, needs_no_arguments, top_level
-from floplens.source.inlining import HOLE, Inliner, Spot, calls_in, command_line_defaults, imports_in, unmoved
+from floplens.source.inlining import (
+    HOLE,
+    Inliner,
+    Vantage,
+    calls_in,
+    command_line_defaults,
+    imports_in,
+    unmoved,
+)
 from floplens.source.project import Home
 from floplens.source.scenario import arguments_text
 from floplens.source.text import dotted, last_name
@@ -70,7 +78,7 @@ def _examples(document: str) -> Iterator[ast.Module]:
             continue
 
 
-def _summarised_input(call: ast.Call, inliner: Inliner, spot: Spot) -> str | None:
+def _summarised_input(call: ast.Call, inliner: Inliner, vantage: Vantage) -> str | None:
     """The shape given to torchinfo, or without its batch to torchsummary, torchstat or ptflops."""
     size = next((k.value for k in call.keywords if k.arg in ("input_size", "input_res")), None)
     size = size or (call.args[1] if len(call.args) > 1 else None)
@@ -81,7 +89,7 @@ def _summarised_input(call: ast.Call, inliner: Inliner, spot: Spot) -> str | Non
         if len(size.elts) % 2 and getattr(size.elts[0], "value", None) in (1, 3) and len(size.elts) == 3
         else ""
     )
-    sides = (ast.unparse(inliner.inline(side, spot)) for side in size.elts)
+    sides = (ast.unparse(inliner.inline(side, vantage)) for side in size.elts)
     return f"torch.randn({batch}{', '.join(sides)})"
 
 
@@ -213,27 +221,27 @@ class Evidence:
             if own is None or own.endswith(("__init__", "apply", "forward")):
                 continue
             self.files_read.add(path)
-            inliner, spot = self._inliner(path, tree), Spot(tree, function, call.lineno)
-            built = inliner.inline(ast.Call(ast.Name(HOLE, ast.Load()), call.args, call.keywords), spot)
+            inliner, vantage = self._inliner(path, tree), Vantage(tree, function, call.lineno)
+            built = inliner.inline(ast.Call(ast.Name(HOLE, ast.Load()), call.args, call.keywords), vantage)
             assert isinstance(built, ast.Call)
-            inputs = list(self._inputs(call, inliner, spot))
+            inputs = list(self._inputs(call, inliner, vantage))
             nested = rank == IN_FILE and function is not None and not inputs
             yield Use(f"{own}({arguments_text(built)})", inputs, IN_FUNCTION if nested else rank)
 
-    def _inputs(self, built: ast.Call, inliner: Inliner, spot: Spot) -> Iterator[str]:
+    def _inputs(self, built: ast.Call, inliner: Inliner, vantage: Vantage) -> Iterator[str]:
         """The arguments with which that model is then called, where all of them can be followed."""
-        scope = spot.function or spot.tree
+        scope = vantage.function or vantage.tree
         assigned = (
             n for n in top_level(scope.body) if isinstance(n, ast.Assign) and unmoved(n.value) is built
         )
         variable = next((dotted(node.targets[0]) for node in assigned), None)
         inliner.replacements[variable or HOLE] = "model"
-        for call, function, _ in calls_in(spot.tree):
+        for call, function, _ in calls_in(vantage.tree):
             # A test builds it as `self.model` in one method, and calls it in others.
             shared = variable is not None and variable.startswith("self.")
-            if (function is not spot.function and not shared) or call.lineno < built.lineno:
+            if (function is not vantage.function and not shared) or call.lineno < built.lineno:
                 continue
-            here, callee = Spot(spot.tree, function, call.lineno), unmoved(call.func)
+            here, callee = Vantage(vantage.tree, function, call.lineno), unmoved(call.func)
             found = None
             if callee is built or (variable and dotted(callee) in (variable, f"{variable}.forward")):
                 arguments = inliner.inline(

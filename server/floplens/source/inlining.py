@@ -19,8 +19,8 @@ MOVES = frozenset("to cuda cpu eval train requires_grad_".split())
 _ALWAYS_THERE = ("torch", "nn", "F", "partial", "SimpleNamespace", "Namespace")
 
 
-class Spot(NamedTuple):
-    """A place in a file."""
+class Vantage(NamedTuple):
+    """Decides what a name means: the file, the function, and how far that has run."""
 
     tree: ast.Module
     function: ast.FunctionDef | None
@@ -161,7 +161,7 @@ class Inliner:
         self.replacements: dict[str, str] = {}
 
     def inline(
-        self, node: ast.expr, spot: Spot, depth: int = 0, own: frozenset[str] = frozenset()
+        self, node: ast.expr, vantage: Vantage, depth: int = 0, own: frozenset[str] = frozenset()
     ) -> ast.expr:
         """`own` has the names that a lambda or a comprehension binds."""
         node = unmoved(node)
@@ -170,9 +170,9 @@ class Inliner:
         if depth > MAX_DEPTH:
             return hole()
         if isinstance(node, ast.Name):
-            return node if node.id in own else self._name(node.id, spot, depth)
+            return node if node.id in own else self._name(node.id, vantage, depth)
         if isinstance(node, ast.Attribute):
-            return self._attribute(node, spot, depth, own)
+            return self._attribute(node, vantage, depth, own)
         if isinstance(node, (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
             stored = (
                 getattr(n, "id", None)
@@ -180,7 +180,7 @@ class Inliner:
                 if isinstance(getattr(n, "ctx", None), ast.Store)
             )
             own = own | {*filter(None, stored), *(n.arg for n in ast.walk(node) if isinstance(n, ast.arg))}
-        result = self._children(node, spot, depth, own)
+        result = self._children(node, vantage, depth, own)
         assert isinstance(result, ast.expr)
         if isinstance(result, ast.BinOp) and not isinstance(result.op, (ast.Pow, ast.LShift)):
             if all(type(getattr(side, "value", None)) is int for side in (result.left, result.right)):
@@ -193,28 +193,28 @@ class Inliner:
                 result.keywords = [k for k in result.keywords if k.arg != "device"]
         return result
 
-    def _children(self, node: ast.AST, spot: Spot, depth: int, own: frozenset[str]) -> ast.AST:
+    def _children(self, node: ast.AST, vantage: Vantage, depth: int, own: frozenset[str]) -> ast.AST:
         def changed(child: object) -> object:
             if isinstance(child, ast.expr):
-                return self.inline(child, spot, depth, own)
+                return self.inline(child, vantage, depth, own)
             if isinstance(child, list):
                 return list(map(changed, child))
-            return self._children(child, spot, depth, own) if isinstance(child, ast.AST) else child
+            return self._children(child, vantage, depth, own) if isinstance(child, ast.AST) else child
 
         result = copy.copy(node)
         for field, child in ast.iter_fields(node):
             setattr(result, field, changed(child))
         return result
 
-    def _attribute(self, node: ast.Attribute, spot: Spot, depth: int, own: frozenset[str]) -> ast.expr:
+    def _attribute(self, node: ast.Attribute, vantage: Vantage, depth: int, own: frozenset[str]) -> ast.expr:
         assigned = (
-            self._last(_assignments((spot.function or spot.tree).body, dotted(node)), spot)
+            self._last(_assignments((vantage.function or vantage.tree).body, dotted(node)), vantage)
             if dotted(node)
             else None
         )
         if assigned and assigned[1] is not None:
-            return self.inline(assigned[1], spot._replace(line=assigned[0]), depth + 1)
-        owner = self.inline(node.value, spot, depth, own)
+            return self.inline(assigned[1], vantage._replace(line=assigned[0]), depth + 1)
+        owner = self.inline(node.value, vantage, depth, own)
         if isinstance(owner, ast.Call) and last_name(owner.func) in ("SimpleNamespace", "Namespace"):
             return next((k.value for k in owner.keywords if k.arg == node.attr), hole())
         text = ast.unparse(owner)
@@ -223,28 +223,30 @@ class Inliner:
         return ast.Attribute(owner, node.attr, ast.Load())
 
     @staticmethod
-    def _last(found: list[tuple[int, ast.expr | None]], spot: Spot) -> tuple[int, ast.expr | None] | None:
-        return next((item for item in reversed(found) if item[0] < spot.line), None)
+    def _last(
+        found: list[tuple[int, ast.expr | None]], vantage: Vantage
+    ) -> tuple[int, ast.expr | None] | None:
+        return next((item for item in reversed(found) if item[0] < vantage.line), None)
 
-    def _name(self, name: str, spot: Spot, depth: int) -> ast.expr:
-        function = spot.function
+    def _name(self, name: str, vantage: Vantage, depth: int) -> ast.expr:
+        function = vantage.function
         if function is not None:
-            if local := self._last(_assignments(function.body, name), spot):
+            if local := self._last(_assignments(function.body, name), vantage):
                 return (
                     hole()
                     if local[1] is None
-                    else self.inline(local[1], spot._replace(line=local[0]), depth + 1)
+                    else self.inline(local[1], vantage._replace(line=local[0]), depth + 1)
                 )
             if any(isinstance(n, ast.arg) and n.arg == name for n in ast.walk(function.args)):
                 return self._parameter(name, function, depth)
-            spot = Spot(self.tree, None, 10**9)
+            vantage = Vantage(self.tree, None, 10**9)
         if name in self.imports.imports:
             return expression(
                 name if name in _ALWAYS_THERE else self.name_import(self.imports.imports[name][-1])
             )
         assignments = _assignments(self.tree.body, name)
         reached = self.name_global(name)
-        if assigned := self._last(assignments, spot):
+        if assigned := self._last(assignments, vantage):
             line, value = assigned
             in_main = any(is_main_guard(n) and n.lineno < line <= (n.end_lineno or 0) for n in self.tree.body)
             makes_tensor = value is not None and "torch." in ast.unparse(value)
@@ -255,7 +257,7 @@ class Inliner:
             constant = reached == name and len(assignments) == 1 and not in_main and not makes_tensor
             if reached and (changed or constant):
                 return expression(reached)
-            return self.inline(value, Spot(self.tree, None, line), depth + 1)
+            return self.inline(value, Vantage(self.tree, None, line), depth + 1)
         defined = any(getattr(node, "name", None) == name for node in top_level(self.tree.body))
         if hasattr(builtins, name) and not defined:
             return expression(name)
@@ -266,9 +268,9 @@ class Inliner:
         for call, caller, _ in calls_in(self.tree):
             if dotted(call.func) == function.name and caller is not function:
                 if (passed := bound_argument(function, call, name)) is not None:
-                    value = self.inline(passed, Spot(self.tree, caller, call.lineno), depth + 1)
+                    value = self.inline(passed, Vantage(self.tree, caller, call.lineno), depth + 1)
                     if HOLE not in ast.unparse(value):
                         return value
                 break
         default = default_of(function, name)
-        return hole() if default is None else self.inline(default, Spot(self.tree, None, 10**9), depth + 1)
+        return hole() if default is None else self.inline(default, Vantage(self.tree, None, 10**9), depth + 1)

@@ -3,11 +3,14 @@
 import ast
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from floplens.source.text import dotted
 
-GIVEN, FOUND, GUESSED = "given", "found", "guessed"
+Origin = Literal["given", "found", "guessed"]
+GIVEN: Origin = "given"
+FOUND: Origin = "found"
+GUESSED: Origin = "guessed"
 
 _RETURNS_ITSELF = frozenset(
     "cuda cpu half float bfloat16 double to eval train type requires_grad_ apply".split()
@@ -23,13 +26,18 @@ class Scenario(NamedTuple):
     method: str = "forward"
     setup: Sequence[str] = ()
     loss: str | None = None
-    origin: str = GIVEN
+    origin: Origin = GIVEN
     line: int = 0
     """Of its comment, if it has one."""
     within: str | None = None
     """The file whose names it uses, if that is not the source."""
-    variations: Sequence[Sequence[Any]] = ()
+    variations: Sequence[tuple[str, int]] = ()
     """Pairs such as ("batch", 8), for a question of the form "what if"."""
+
+    @property
+    def call(self) -> tuple[object, ...]:
+        """What runs, whatever its origin."""
+        return self.model, self.input, self.method, tuple(self.setup), self.loss
 
     @property
     def is_built(self) -> bool:
@@ -49,9 +57,8 @@ class Scenario(NamedTuple):
         return lines + ([f"# floplens.loss: {self.loss}"] if self.loss else [])
 
 
-def revive(plain: Sequence[Any]) -> Scenario:
-    scenario = Scenario(*plain)
-    return scenario._replace(setup=tuple(scenario.setup))
+Task = tuple[str, Scenario]
+"""A scenario, with the class or function that it belongs to."""
 
 
 def _is_open(call: ast.Call) -> bool:

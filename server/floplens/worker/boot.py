@@ -14,6 +14,6 @@ if __name__ == "__main__":
     sys.modules["floplens"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["floplens"])
 
-    from floplens.worker.process import main
+    from floplens.worker.main import main
 
     main(*sys.argv[1:])

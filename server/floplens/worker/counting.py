@@ -7,28 +7,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from floplens import results, wire
-from floplens.options import Options
-from floplens.results import Result
+from floplens.config.options import Gpu, Options
+from floplens.protocol import wire
+from floplens.protocol.results import Result
 from floplens.source import scenario as scenarios
 from floplens.source.classes import Definition
 from floplens.source.scenario import GIVEN, GUESSED, Scenario
-from floplens.worker import failures, variations
-from floplens.worker.context import Context
 from floplens.worker.guess.search import Search
 from floplens.worker.guess.trial import Found, Trials
-from floplens.worker.runtime import Runtime
-from floplens.worker.subject import Subject
-from floplens.worker.tracing import modes, retries
+from floplens.worker.machine import modes
+from floplens.worker.process.runtime import Runtime
+from floplens.worker.scenario import failures, retries, variations
+from floplens.worker.scenario.context import Context
+from floplens.worker.scenario.subject import Subject
+from floplens.worker.tracing.inventory import Scope
 from floplens.worker.tracing.simulation import Simulation
-from floplens.worker.tracing.step import Scope
 
 # These mean a mistake in the code, whatever the input.
 _CERTAIN = (NameError, SyntaxError, ImportError, SystemExit, RecursionError)
+_ANY_GPU = Gpu("GPU", 2**36, (9, 0))
 
 
-def warm_up(briefly: bool = False) -> None:
-    """A throwaway trace. The first one imports torch's meta kernels, which takes seconds."""
+def warm_up() -> None:
+    """A throwaway trace. The first one imports torch's meta kernels, which takes seconds.
+
+    It runs no backward: autograd would start a thread for each accelerator, and then refuse a forked child.
+    """
 
     def make() -> Subject:
         layers = [
@@ -41,10 +45,9 @@ def warm_up(briefly: bool = False) -> None:
         ]
         return Subject(nn.Sequential(*layers, nn.LayerNorm(64)), (torch.randn(2, 3, 32, 32),), {})
 
-    for train in (False,) if briefly else (False, True):
-        with modes.simulating(Simulation(on_gpu=True)) as simulation:
-            outcome = retries.count(simulation, make, Options(train), Scope(lambda _: False, lambda _: False))
-        wire.encode({"trace": outcome.trace})
+    with modes.simulating(Simulation(_ANY_GPU)) as simulation:
+        outcome = retries.count(simulation, make, Options(), Scope(lambda _: False, lambda _: False))
+    wire.encode({"trace": outcome.trace})
 
 
 class Job:
@@ -53,7 +56,7 @@ class Job:
         self.request = request
         self.simulation = simulation
         self.context = Context(runtime, request, simulation.assume)
-        self.definitions = [Definition(*plain) for plain in request["classes"]]
+        self.definitions: Sequence[Definition] = request["classes"]
         self.trials = Trials(self.context, simulation)
         self.search = Search(self.trials, self.definitions)
         self.settled: set[str] = set(request["settled"])
@@ -68,10 +71,10 @@ class Job:
                 "unloadable", failure=failures.describe(error, None, self.trials.scope.has_file)
             )
             return
-        for anchor, plain in self.request["tasks"]:
-            self._given(anchor, scenarios.revive(plain))
+        for anchor, scenario in self.request["tasks"]:
+            self._given(anchor, scenario)
         if self.request["discover"]:
-            self._discover([results.revive(plain) for plain in self.request["kept"]])
+            self._discover(self.request["kept"])
 
     def _begin(self, anchor: str, scenario: Scenario) -> None:
         """Tells the host what to blame if this process dies, and gives that model its time."""
@@ -83,8 +86,8 @@ class Job:
         if scenario.is_built and scenario.input is not None and scenarios.shapes_in(scenario.input) is None:
             result = self._count(anchor, scenario)
         else:
-            digest = f"{scenario[:5]}{self.search.digest(anchor)}"
-            kept = (results.revive(plain) for plain in self.request["kept"])
+            digest = f"{scenario.call}{self.search.digest(anchor)}"
+            kept = self.request["kept"]
             earlier = next(
                 (r for r in kept if r.evidence == digest and r.anchor == anchor and r.covers), None
             )
@@ -172,7 +175,7 @@ class Job:
 def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
     if runtime.has_imported(list(request["buffers"])):
         return {"outdated": True}
-    simulation = Simulation(Options(*request["options"]).on_gpu)
+    simulation = Simulation(request["options"].gpu)
     job = Job(runtime, request, simulation)
     with modes.simulating(simulation):
         job.run()

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from floplens import custom
-from floplens.records import Kernel, Work
+from floplens.config.formulas import FORMULAS
+from floplens.protocol.trace import Kernel, Work
 from floplens.worker.formulas import (  # noqa: F401  (each fills the table)
     convolutions,
     elementwise,
     movement,
     products,
+    quantised,
     reductions,
     sequences,
     windows,
@@ -21,6 +22,7 @@ from floplens.worker.formulas.operands import TABLE, Counted, Formula, Operands,
 from floplens.worker.formulas.traversal import traversal
 
 _USER_FIGURES = ("macs", "flops", "madds", "bytes_read", "bytes_written")
+NOTHING = Kernel("nothing", "free", "float32", Work(), launches=0)
 
 
 def table_name(operator: Any) -> str:
@@ -44,11 +46,10 @@ def find(operator: Any) -> Formula | None:
     return elementwise.for_each_tensor(name)
 
 
-def _from_user(operator: Any, call: Operands, args: Any, kwargs: Any) -> Counted | None:
-    name = operator._schema.name
-    if name not in custom.FORMULAS:
+def _from_user(name: str, args: Any, kwargs: Any) -> Counted | None:
+    if name not in FORMULAS:
         return None
-    answer = custom.FORMULAS[name](*args, **kwargs)
+    answer = FORMULAS[name](*args, **kwargs)
     figures = dict(answer) if isinstance(answer, Mapping) else {"macs": answer}
     for key, value in figures.items():
         if key not in _USER_FIGURES:
@@ -82,24 +83,38 @@ def _nbytes(touched: Touched) -> int:
 def kernel(operator: Any, call: Operands, args: Any, kwargs: Any) -> Kernel:
     formula = find(operator)
     counted = (
-        _from_user(operator, call, args, kwargs)
+        _from_user(operator._schema.name, args, kwargs)
         or (formula(call) if formula else _from_torch(operator, call, args, kwargs))
         or Counted("uncounted")
     )
+    return _kernel(operator._schema.name.removeprefix("floplens::"), counted, call)
+
+
+def launched(name: str, call: Operands, args: Any, kwargs: Any) -> Kernel:
+    """A kernel that is no operator of torch's. Without the user's formula it has only its traffic."""
+    return _kernel(name, _from_user(name, args, kwargs) or Counted("uncounted"), call)
+
+
+def _kernel(name: str, counted: Counted, call: Operands) -> Kernel:
     read = whole(call.read) if counted.read is None else counted.read
     written = whole(call.written) if counted.written is None else counted.written
     weights = sum(n for tensor, n in read if id(tensor) in call.weights)
     dmas = counted.dmas or (sum(n for _, n in read) - weights, weights, sum(n for _, n in written))
+    # A product computes in the type of its first operand, however its weights are stored.
+    operands = [tensor for tensor, _ in read or written]
+    main = operands[0] if counted.macs and operands else max(operands, key=torch.Tensor.numel, default=None)
+    dtype = main.dtype if main is not None else torch.float32
+    complex_flops = 6 * counted.macs * dtype.is_complex
     work = Work(
         counted.macs,
-        counted.flops,
-        counted.flops if counted.madds is None else counted.madds,
+        counted.flops + complex_flops,
+        (counted.flops if counted.madds is None else counted.madds) + complex_flops,
         counted.traffic.get("bytes_read", _nbytes(read)),
         counted.traffic.get("bytes_written", _nbytes(written)),
         *dmas,
     )
-    largest = max((tensor for tensor, _ in read or written), key=torch.Tensor.numel, default=None)
-    dtype = str(largest.dtype).removeprefix("torch.") if largest is not None else "float32"
-    name = operator._schema.name.removeprefix("floplens::")
-    dims = counted.dims or traversal(counted.kind, call)
-    return Kernel(name, counted.kind, dtype, work, tuple(dims), counted.launches)
+    geometry = counted.geometry or traversal(counted.kind, call)
+    weight_bytes = _nbytes([(tensor, n) for tensor, n in read if id(tensor) in call.weights])
+    return Kernel(
+        name, counted.kind, str(dtype).removeprefix("torch."), work, geometry, counted.launches, weight_bytes
+    )

@@ -40,7 +40,9 @@ def _overwrite(call: Operands) -> Counted:
     _to_dense _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _coalesce sparse_mask
     _sparse_mask_projection _convert_indices_from_coo_to_csr _convert_indices_from_csr_to_coo
     _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu _make_per_tensor_quantized_tensor
-    _make_per_channel_quantized_tensor""")
+    _make_per_channel_quantized_tensor _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward
+    _nested_tensor_from_tensor_list to_padded_tensor fsdp::all_gather_copy_in fsdp::split_with_sizes_copy
+    fsdp::chunk_cat""")
 def copy(call: Operands) -> Counted:
     return Counted("copy")
 

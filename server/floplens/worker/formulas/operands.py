@@ -1,12 +1,14 @@
 """What a formula gets and returns, and the traffic that an operator has unless its formula says otherwise."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from floplens.protocol.trace import Geometry
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -43,6 +45,8 @@ class Operands:
     weights: set[int]
     """The ids of the operands that are parameters or buffers, or made from them alone."""
     in_place: bool
+    facts: dict[str, Any]
+    """What the tracer has read from the operands' values for this formula."""
 
     def __getitem__(self, key: int | str) -> Any:
         return self.values[key if isinstance(key, int) else self.names.index(key)]
@@ -77,7 +81,7 @@ class Counted:
     written: Touched | None = None
     dmas: tuple[int, int, int] | None = None
     """By input, weights and output."""
-    dims: Sequence[int] = ()
+    geometry: Geometry | None = None
     launches: int = 1
     traffic: dict[str, int] = field(default_factory=dict)
     """`bytes_read` and `bytes_written`, where a user's formula states them."""

@@ -5,6 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from floplens.protocol.trace import Geometry
 from floplens.worker.formulas.operands import TABLE, Counted, Formula, Operands, counts, stored, sums, whole
 
 
@@ -24,7 +25,13 @@ def _product(call: Operands, left: Tensor, right: Tensor, bias: Tensor | None) -
     if _is_sparse(left) or _is_sparse(right):
         macs = stored(left) * columns if _is_sparse(left) else stored(right) * rows
         return sums("sparse", min(count, macs), macs, biased)
-    return sums("matmul", count, batch * rows * columns * depth, biased, dims=(batch, rows, columns, depth))
+    return sums(
+        "matmul",
+        count,
+        batch * rows * columns * depth,
+        biased,
+        geometry=Geometry(batch, rows, columns, depth),
+    )
 
 
 @counts("mm bmm mv dot vdot _int_mm _sparse_sparse_matmul hspmm _sparse_mm_reduce_impl")
@@ -63,7 +70,7 @@ def _scaled(call: Operands) -> Counted:
     rows, columns, depth = call[0].shape[0], call[1].shape[1], call[0].shape[1] * packed
     count = rows * columns
     biased = count * (call.get("bias") is not None)
-    return sums("matmul", count, count * depth, biased, dims=(1, rows, columns, depth))
+    return sums("matmul", count, count * depth, biased, geometry=Geometry(1, rows, columns, depth))
 
 
 @counts("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
@@ -89,18 +96,7 @@ def _grouped(call: Operands) -> Counted:
         # With fewer rows than groups, most matrices stay unread.
         read = [(t, n * left.shape[0] // groups if t is right else n) for t, n in read]
     biased = count * (call.get("bias") is not None)
-    return sums("matmul", count, macs, biased, dims=(groups, rows, columns, depth), read=read)
-
-
-@counts("""linear mkldnn_linear _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu
-    _weight_int4pack_mm_with_scales_and_zeros _dyn_quant_matmul_4bit _mixed_dtypes_linear
-    _sparse_semi_structured_linear quantized::linear quantized::linear_relu quantized::linear_dynamic
-    quantized::linear_relu_dynamic quantized::linear_dynamic_fp16""")
-def _packed_linear(call: Operands) -> Counted:
-    """However the weight is packed, each output is a sum over the input's last axis."""
-    count, columns, depth = call.out.numel(), call.out.shape[-1], call[0].shape[-1]
-    biased = count * (call.get("bias") is not None)
-    return sums("matmul", count, count * depth, biased, dims=(1, count // max(columns, 1), columns, depth))
+    return sums("matmul", count, macs, biased, geometry=Geometry(groups, rows, columns, depth), read=read)
 
 
 @counts(
@@ -112,7 +108,7 @@ def _linear_cross_entropy(call: Operands) -> Counted:
     (rows, depth), columns = call[0].shape, call[1].shape[0]
     products = 1 + call.get("compute_input_grad", False) + call.get("compute_linear_weight_grad", False)
     count, dims = rows * columns, (products, rows, columns, depth)
-    return sums("matmul", products * count, products * count * depth, 3 * count, dims=dims)
+    return sums("matmul", products * count, products * count * depth, 3 * count, geometry=Geometry(*dims))
 
 
 @counts("_sparse_mm_reduce_impl_backward")
@@ -134,7 +130,7 @@ def _trilinear(call: Operands) -> Counted:
     first = prod(max(a, b) for a, b in zip(shapes[0], shapes[1], strict=True))
     count = call.out.numel()
     macs = first + second
-    return sums("matmul", count, macs, dims=(1, count, 1, macs // max(count, 1)), launches=2)
+    return sums("matmul", count, macs, geometry=Geometry(1, count, 1, macs // max(count, 1)), launches=2)
 
 
 def _distances(passes: int) -> Formula:
@@ -153,8 +149,14 @@ TABLE.update(dict.fromkeys(("_cdist_backward", "_pdist_backward"), _distances(2)
 def _euclidean(call: Operands) -> Counted:
     """One product, whose operands carry two more columns for the squared norms."""
     count, depth = call.out.numel(), call[0].shape[-1] + 2
-    dims = (prod(call.out.shape[:-2]), *call.out.shape[-2:], depth)
-    return sums("matmul", count, count * depth, count + 2 * (call[0].numel() + call[1].numel()), dims=dims)
+    *batch, rows, columns = call.out.shape
+    return sums(
+        "matmul",
+        count,
+        count * depth,
+        count + 2 * (call[0].numel() + call[1].numel()),
+        geometry=Geometry(prod(batch), rows, columns, depth),
+    )
 
 
 def _factorisation(cubes: float) -> Formula:

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from floplens.records import DENSE, STRIDED, TRANSPOSED
+from floplens.protocol.trace import DENSE, STRIDED, TRANSPOSED, Geometry
 from floplens.worker.formulas.operands import Operands
 
 
@@ -42,17 +42,16 @@ def _row(kind: str, call: Operands, source: Tensor) -> int:
     return source.numel() // max(call.out.numel(), 1)
 
 
-def traversal(kind: str, call: Operands) -> tuple[int, ...]:
-    """Elements and layout; for a kernel that combines elements, also the length of a row."""
+def traversal(kind: str, call: Operands) -> Geometry:
     tensors = [*call.read, *call.outputs, *call.written]
     if not (call.outputs or call.written) or any(t.layout != torch.strided or t.is_nested for t in tensors):
-        return ()
+        return Geometry()
     result = call.out
     if kind in ("norm", "softmax", "reduction") and call.read and call.read[0].dim():
         source = call.read[0]
         across = kind == "softmax" and call.get("dim") not in (None, -1, source.dim() - 1)
         layout = STRIDED if not source.is_contiguous() else TRANSPOSED if across else DENSE
-        return source.numel(), layout, _row(kind, call, source)
+        return Geometry(elements=source.numel(), layout=layout, row_length=_row(kind, call, source))
     if kind in ("elementwise", "copy"):
         # Operands of other shapes, such as the parts of a `cat`, are not walked in step with the result.
         in_step = [
@@ -61,5 +60,6 @@ def traversal(kind: str, call: Operands) -> tuple[int, ...]:
             if all(a in (1, b) for a, b in zip(tensor.shape[::-1], result.shape[::-1], strict=False))
         ]
         layout = _layout(result, in_step)
-        return result.numel(), layout if len(in_step) == len(call.read) else max(layout, STRIDED)
-    return (result.numel(), STRIDED) if kind in ("pool", "gather") else ()
+        layout = layout if len(in_step) == len(call.read) else max(layout, STRIDED)
+        return Geometry(elements=result.numel(), layout=layout)
+    return Geometry(elements=result.numel(), layout=STRIDED) if kind in ("pool", "gather") else Geometry()

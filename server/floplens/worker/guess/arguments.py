@@ -12,12 +12,12 @@ from types import SimpleNamespace
 
 from torch import nn
 
+from floplens.source import vocabulary
 from floplens.source.inlining import HOLE, expression, is_literal
 from floplens.source.text import dotted
-from floplens.worker.evaluation import Names
-from floplens.worker.guess import vocabulary
 from floplens.worker.guess.signatures import VARIADIC, signature_of
 from floplens.worker.guess.usage import Path, Usage, usage_of
+from floplens.worker.scenario.evaluation import Names
 from floplens.worker.tracing.simulation import NeedsValues
 
 _LAST_RESORTS = ["4", "64", "[64, 128, 256, 512]", "None", "False", "nn.Identity()"]

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from floplens.source import vocabulary
 from floplens.source.inlining import expression
-from floplens.source.scenario import FOUND, GIVEN, GUESSED, Scenario, shapes_in
-from floplens.worker.guess import inputs, vocabulary
+from floplens.source.scenario import FOUND, GIVEN, GUESSED, Origin, Scenario, shapes_in
+from floplens.worker.guess import inputs
 from floplens.worker.guess.changes import Chosen, time_first
 from floplens.worker.guess.facts import Facts
 from floplens.worker.guess.guesses import FLOAT, INDEX, MASK, Argument, Guess, Option, render
 from floplens.worker.guess.repair import InputSearch
 from floplens.worker.guess.signatures import signature_of
 from floplens.worker.guess.trial import Found, Trials
-from floplens.worker.tracing.hooks import own_forward
-from floplens.worker.tracing.modes import failed_calls
+from floplens.worker.tracing.failed_calls import failed_calls
+from floplens.worker.tracing.layers import own_forward
 
 _CASTS = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float64: "double"}
 
@@ -105,9 +106,10 @@ def _casts(model: nn.Module, failed: Found) -> list[str]:
 
 def _has_axes_swapped(found: Found) -> bool:
     """Whether a layer that takes time first has got one step of many samples, which also runs."""
-    recording = found.step.recording if found.step else None
-    for call in recording.calls if recording else ():
-        layer = recording.modules[call.layer] if recording else None
+    if found.step is None:
+        return False
+    for call in found.step.layers.calls:
+        layer = found.step.layers.modules[call.layer]
         if (
             isinstance(layer, (nn.MultiheadAttention, nn.RNNBase))
             and call.inputs
@@ -123,12 +125,12 @@ class Caller:
         self.scenario = scenario
         self.model = model
 
-    def _run(self, text: str, origin: str, train: bool = False) -> Found:
+    def _run(self, text: str, origin: Origin, train: bool = False) -> Found:
         scenario = self.scenario._replace(input=text, origin=weaker(self.scenario.origin, origin))
         return self.trials.run(scenario, self.model, train)
 
     def _run_guess(
-        self, arguments: Sequence[Argument], chosen: Chosen, origin: str, train: bool = False
+        self, arguments: Sequence[Argument], chosen: Chosen, origin: Origin, train: bool = False
     ) -> Found:
         return self._run(render(arguments, chosen, self._float_type()), origin, train)
 
@@ -173,7 +175,7 @@ class Caller:
                     return other
         return found
 
-    def _search(self, arguments: Sequence[Argument], facts: Facts, best_origin: str) -> Found:
+    def _search(self, arguments: Sequence[Argument], facts: Facts, best_origin: Origin) -> Found:
         search = InputSearch(
             arguments,
             facts,

@@ -7,11 +7,11 @@ from floplens.worker.guess.guesses import FLOAT, FULL, INDEX, MASK, Guess, Optio
 
 Chosen = tuple[Option, ...]
 """One option for each argument."""
-Place = tuple[int, int]
+TensorIndex = tuple[int, int]
 """An argument, and one of its tensors."""
 
 
-def changed(chosen: Chosen, change: Callable[[Guess], Guess], only: Place | None = None) -> Chosen:
+def changed(chosen: Chosen, change: Callable[[Guess], Guess], only: TensorIndex | None = None) -> Chosen:
     """With `change` applied to every tensor, or to one tensor of one argument."""
 
     def option(at: int, old: Option) -> Option:
@@ -27,7 +27,7 @@ def changed(chosen: Chosen, change: Callable[[Guess], Guess], only: Place | None
     return tuple(option(at, old) for at, old in enumerate(chosen))
 
 
-def places(chosen: Chosen) -> list[tuple[Place, Guess]]:
+def places(chosen: Chosen) -> list[tuple[TensorIndex, Guess]]:
     return [
         ((at, position), t) for at, option in enumerate(chosen) for position, t in enumerate(option.tensors)
     ]
@@ -66,12 +66,12 @@ def scaled(chosen: Chosen, main: Guess, side: int) -> Chosen:
     return changed(chosen, change)
 
 
-def replaced(chosen: Chosen, place: Place, tensor: Guess) -> Chosen:
+def replaced(chosen: Chosen, place: TensorIndex, tensor: Guess) -> Chosen:
     return changed(chosen, lambda _: tensor, place)
 
 
 def repairs(
-    chosen: Chosen, clue: Clue, suspects: Sequence[Place], is_index: bool
+    chosen: Chosen, clue: Clue, suspects: Sequence[TensorIndex], is_index: bool
 ) -> Iterator[tuple[int, Chosen]]:
     """Ways to turn `got` into `wanted`, each with how far-fetched it is."""
     got, wanted, _ = clue

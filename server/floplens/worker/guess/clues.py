@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from floplens.source import text
-from floplens.worker.failures import mismatch
-from floplens.worker.tracing.modes import FailedCall, failed_calls
+from floplens.worker.scenario.failures import mismatch
+from floplens.worker.tracing.failed_calls import FailedCall, failed_calls
 
 _PRODUCTS = frozenset(("mm", "bmm", "addmm", "baddbmm", "mv"))
 _RESHAPES = frozenset(("view", "reshape", "_unsafe_view"))
@@ -120,4 +120,6 @@ def clues(error: BaseException) -> list[Clue]:
     if not calls or isinstance(error, (AssertionError, ValueError)):
         for frame, line in frames_of(error)[-3:]:
             found += [clue for test in _tests_at(frame, line) for clue in _from_test(test, frame)]
-    return [clue for clue in dict.fromkeys(found) if clue.got != clue.wanted and min(clue[:2]) > 0][:6]
+    return [
+        clue for clue in dict.fromkeys(found) if clue.got != clue.wanted and min(clue.got, clue.wanted) > 0
+    ][:6]

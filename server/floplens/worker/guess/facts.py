@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from floplens.source import vocabulary as words
 from floplens.source.shapes import Written
-from floplens.worker.guess import vocabulary as words
 from floplens.worker.guess.guesses import FLOAT, INDEX, Guess, Option, one
 
 MAX_GUESSED_LENGTH = 4096

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from floplens.source import vocabulary as words
 from floplens.source.shapes import written_shapes
-from floplens.worker.guess import vocabulary as words
 from floplens.worker.guess.facts import Facts
 from floplens.worker.guess.guesses import FLOAT, FULL, INDEX, MASK, RANGE, Argument, Guess, Option, one
 from floplens.worker.guess.usage import Usage, source_of, usage_of

@@ -11,7 +11,7 @@ from torch import nn
 
 from floplens.worker.guess.changes import (
     Chosen,
-    Place,
+    TensorIndex,
     other_ranks,
     places,
     repairs,
@@ -33,12 +33,12 @@ MAX_ELEMENTS = 2**30
 OTHER_SIDES = (256, 32, 64, 128, 512)
 
 
-def _spot(found: Found) -> list[tuple[str, int]]:
+def _failing_lines(found: Found) -> list[tuple[str, int]]:
     return [(frame.f_code.co_filename, line) for frame, line in frames_of(found.error)]
 
 
 def _failing_layer(found: Found) -> nn.Module | None:
-    return found.step.recording.modules[getattr(found.error, "floplens_layer", 0)] if found.step else None
+    return found.step.layers.modules[getattr(found.error, "floplens_layer", 0)] if found.step else None
 
 
 class InputSearch:
@@ -90,7 +90,7 @@ class InputSearch:
             self._expand(chosen, found, 0 if found.progress > -parent else cost + 3)
         return best
 
-    def _suspects(self, chosen: Chosen, found: Found) -> list[Place]:
+    def _suspects(self, chosen: Chosen, found: Found) -> list[TensorIndex]:
         """The tensors from which the failing operands were computed, the last first; failing that, all."""
         every = [place for place, _ in places(chosen)]
         known = found.step is not None and found.step.input_count == len(every)
@@ -119,7 +119,7 @@ class InputSearch:
             (tensors[p] for p in sorted(suspects) if spatial(tensors[p]) and not tensors[p].fixed), None
         )
         if main is not None and progress > 2:
-            key = (tuple(_spot(found)), progress, len(main.shape))
+            key = (tuple(_failing_lines(found)), progress, len(main.shape))
             between_inputs = bool(hints) and hints[0].broadcasts and len(suspects) > 1
             if hints and not direct and not between_inputs and key not in self._solved:
                 self._solved.add(key)
@@ -146,7 +146,9 @@ class InputSearch:
     def _offer_other_options(
         self, chosen: Chosen, found: Found, cost: int, suspects: set[int], has_clue: bool
     ) -> None:
-        named = set(re.findall(r"\w+", " ".join(linecache.getline(*place) for place in _spot(found))))
+        named = set(
+            re.findall(r"\w+", " ".join(linecache.getline(*place) for place in _failing_lines(found)))
+        )
         for at, argument in enumerate(self.arguments):
             left_out, is_named = not chosen[at].template, argument.name in named
             if left_out and not is_named and has_clue:
@@ -170,7 +172,7 @@ class InputSearch:
             if found.error is None:
                 return int(self._batch_grew(found))
             if (
-                _spot(found) == _spot(failed)
+                _failing_lines(found) == _failing_lines(failed)
                 and found.progress == failed.progress
                 and (now := clues(found.error))
             ):
@@ -178,7 +180,7 @@ class InputSearch:
             return 0 if found.progress > failed.progress else -1
 
         estimates = [side * ratio, side * sqrt(ratio)][: len(axes)]
-        if len(axes) == 2 and min(clue[:2]) > 2:  # a class token or two may be among them
+        if len(axes) == 2 and min(clue.got, clue.wanted) > 2:  # a class token or two may be among them
             estimates += [side * sqrt((clue.wanted - extra) / (clue.got - extra)) for extra in (1, 2)]
         low = max(int(min(estimates) / 2), 2) if clue.broadcasts else 1
         high = side if ratio < 1 else min(int(2 * max(estimates)) + 32, 2**20 if len(axes) == 1 else 2048)
@@ -194,7 +196,7 @@ class InputSearch:
     @staticmethod
     def _batch_of(found: Found) -> tuple[int, int]:
         """The first axis of the model's input and of its output."""
-        call = found.step.recording.calls[0] if found.step and found.step.recording.calls else None
+        call = found.step.layers.calls[0] if found.step and found.step.layers.calls else None
         if (
             call is None
             or not call.inputs

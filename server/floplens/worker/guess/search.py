@@ -7,13 +7,12 @@ from functools import cached_property
 
 from torch import nn
 
-from floplens.source import classes, project, text
+from floplens.source import classes, project, text, vocabulary
 from floplens.source.classes import Definition, method
 from floplens.source.evidence import IN_DOCS, IN_FILE, IN_FUNCTION, IN_TESTS, Evidence, Use
 from floplens.source.relations import Relations
 from floplens.source.scenario import FOUND, GUESSED, Scenario
 from floplens.source.shapes import written_shapes
-from floplens.worker.guess import vocabulary
 from floplens.worker.guess.arguments import Call, Hints
 from floplens.worker.guess.calling import Caller, weaker
 from floplens.worker.guess.trial import Found, Trials

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from torch import nn
 
-from floplens.options import Options
+from floplens.config.options import Options
 from floplens.source.scenario import Scenario
-from floplens.worker import private
-from floplens.worker.context import Context
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.guess.clues import frames_of
-from floplens.worker.tracing import hooks, retries
-from floplens.worker.tracing.modes import failed_calls
+from floplens.worker.scenario import retries
+from floplens.worker.scenario.context import Context
+from floplens.worker.scenario.step import Step
+from floplens.worker.tracing import layers, private
+from floplens.worker.tracing.failed_calls import failed_calls
+from floplens.worker.tracing.inventory import Scope
 from floplens.worker.tracing.simulation import GENEROUS, SMALL, NeedsValues, Simulation
-from floplens.worker.tracing.step import Scope, Step
 
 
 class Found(NamedTuple):
@@ -37,7 +38,7 @@ class Found(NamedTuple):
     def progress(self) -> int:
         if self.step is None:
             return -1 if self.scenario.input is None else 0
-        return 1 + len(self.step.recording.row_kernel) + len(self.step.recording.calls)
+        return 1 + len(self.step.recording.rows) + len(self.step.layers.calls)
 
 
 class Trials:
@@ -61,7 +62,7 @@ class Trials:
         return self.context.runtime.seconds_left() > self.deadline
 
     def build(self, scenario: Scenario) -> nn.Module | BaseException:
-        retries.seed()
+        retries.start_afresh(self.simulation)
         try:
             return self.context.names(scenario.within).build(scenario)
         except NeedsValues:
@@ -74,8 +75,7 @@ class Trials:
 
     def run(self, scenario: Scenario, model: nn.Module, train: bool = False) -> Found:
         simulation, names = self.simulation, self.context.names(scenario.within)
-        options = Options(train, on_gpu=simulation.on_gpu)
-        simulation.oracle.reversed.clear()
+        options = Options(train, gpu=simulation.gpu)
         simulation.checks_made_up_indices = True
         try:
             outcome = retries.settle(simulation, lambda: names.subject(scenario, model), options, self.scope)
@@ -93,16 +93,17 @@ class Trials:
                 with private.without_modes():
                     named = tensors_in([frame.f_locals.get(word) for word in words])
                     found = [
-                        block.sources for tensor in named for block in self.simulation.ledger.all_of(tensor)
+                        each.sources for tensor in named for each in self.simulation.storages.all_of(tensor)
                     ]
         return reduce(or_, found, 0)
 
     def covered(self, step: Step) -> set[str]:
         """The source's classes whose `forward` ran to its end, and the bases that have none of their own."""
-        nothing = hooks.own_forward(nn.Module)
+        own, nothing = layers.own_forward, layers.own_forward(nn.Module)
         return {
             base.__qualname__
-            for cls, function in step.recording.finished
+            for cls in step.layers.finished
             for base in cls.__mro__
-            if self._is_sources(base) and hooks.own_forward(base) in (function, nothing)
+            if self._is_sources(base)
+            and (own(base) in (own(cls), nothing) or layers.code_of(own(base)) in step.layers.inherited)
         }

@@ -6,13 +6,11 @@ It listens to Python's audit events, so native code goes past it. It is no sandb
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from floplens.source.project import is_within
-from floplens.worker.patching import patch
+from floplens.worker.machine.offline import SAVE_EVENT
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _PATHS_CHANGED = {
@@ -23,6 +21,7 @@ _PATHS_CHANGED = {
     ),
     **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
     "os.symlink": (1,),
+    SAVE_EVENT: (0,),
 }
 _REFUSED = {
     **dict.fromkeys(
@@ -50,32 +49,15 @@ class Guard:
         self.scratch = os.path.realpath(scratch)
         self.active = False
 
-    def install(self, undo: ExitStack) -> None:
+    def install(self) -> None:
         def audit(event: str, args: tuple[Any, ...]) -> None:
             if event in _WATCHED and self.active:
                 self._check(event, args)
 
         sys.addaudithook(audit)
-        # These write from C++, where no event is raised.
-        for owner in (torch, torch.jit):
-            patch(undo, owner, "save", self._checking(owner.save))
-        util = sys.modules.get("multiprocessing.util")
-        if util is not None:
-            spawn = util.spawnv_passfds
 
-            def audited(*args: Any) -> Any:
-                audit("os.spawn", args)
-                return spawn(*args)
-
-            patch(undo, util, "spawnv_passfds", audited)
-
-    def _checking(self, save: Any) -> Any:
-        def checked(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.active and isinstance(f, (str, os.PathLike)):
-                self._check_path(f)
-            return save(obj, f, *args, **kwargs)
-
-        return checked
+    def lift(self) -> None:
+        self.active = False
 
     def _check(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _REFUSED:

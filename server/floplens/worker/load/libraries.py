@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -40,8 +40,7 @@ class _Wrapped(Loader):
         try:
             with libraries.importing(spec.name):
                 self.loader.exec_module(module)
-                if spec.name in libraries.changes:
-                    libraries.changes[spec.name](libraries.undo, sys.modules[spec.name])
+                libraries.on_imported(spec.name)
         except _Held:
             # Its finished submodules refer to this very object, so the next try runs in it again.
             libraries.unfinished[spec.name] = module
@@ -49,9 +48,8 @@ class _Wrapped(Loader):
 
 
 class Libraries(MetaPathFinder):
-    def __init__(self, undo: ExitStack, changes: Mapping[str, Callable[[ExitStack, Any], None]]) -> None:
-        self.undo = undo
-        self.changes = changes
+    def __init__(self, on_imported: Callable[[str], None]) -> None:
+        self.on_imported = on_imported
         self.unfinished: dict[str, ModuleType] = {}
         self.importing: Callable[[str], AbstractContextManager[Any]] = lambda name: nullcontext()
         self.users_loader: Callable[[str], Loader | None] = lambda path: None

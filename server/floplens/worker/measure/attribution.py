@@ -1,11 +1,10 @@
 """Times layers and lines where they run, and on CUDA without ever waiting for the device.
 
 Each time that the run moves to another layer or line, a stamp goes into the device's stream of work. The
-stretch up to the next stamp belongs to that place. In backward, each autograd node returns to the place
+stretch up to the next stamp belongs to that stack. In backward, each autograd node returns to the stack
 that made it. No module hook is used, since hooks take torch's layers off their fused paths.
 """
 
-import functools
 import statistics
 import sys
 from bisect import bisect_right
@@ -13,31 +12,31 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint as checkpoint
 from torch import Tensor, nn
 
-from floplens.worker import private
+from floplens.protocol.trace import Line
+from floplens.worker.machine.patching import replace
 from floplens.worker.measure.backends import Backend
 from floplens.worker.measure.steps import Watcher
-from floplens.worker.patching import patch
+from floplens.worker.tracing import private
 from floplens.worker.tracing.descriptions import type_name
-from floplens.worker.tracing.recording import tensors_within
+from floplens.worker.tracing.layers import arguments_of, forward_codes
+from floplens.worker.tracing.nesting import tensors_within
 
-Line = tuple[str, int]
 
-
-class Place(NamedTuple):
+class Stack(NamedTuple):
     """The layers and the lines beneath which something runs, outermost first."""
 
     layers: tuple[str, ...] = ()
     lines: tuple[Line, ...] = ()
 
 
-Stretches = dict[Place, float]
+Stretches = dict[Stack, float]
 
 
 class Timeline(Watcher):
@@ -49,37 +48,38 @@ class Timeline(Watcher):
         self._lines = lines
         self._files = {file for file, _ in lines}
         self._paths: dict[int, str] = {id(module): path for path, module in model.named_modules()}
+        self._forwards = forward_codes(model.modules())
         self._strays: list[nn.Module] = []
         self._open: list[nn.Module] = []
-        self._place = Place()
-        self._stamps: list[tuple[Any, Place | None]] = []
+        self._stack = Stack()
+        self._stamps: list[tuple[Any, Stack | None]] = []
         """None starts a stretch of our own work."""
         self._node_numbers: list[int] = []
-        self._node_places: list[Place] = []
+        self._node_stacks: list[Stack] = []
         self._hooked: set[int] = set()
 
-    def _move(self, place: Place) -> None:
-        if place != self._place:
-            self._stamp(place)
+    def _move(self, stack: Stack) -> None:
+        if stack != self._stack:
+            self._stamp(stack)
 
-    def _stamp(self, place: Place) -> None:
-        self._place = place
+    def _stamp(self, stack: Stack) -> None:
+        self._stack = stack
         self._node_numbers.append(private.next_node_number())
-        self._node_places.append(place)
-        self._stamps.append((self._backend.stamp(), place))
+        self._node_stacks.append(stack)
+        self._stamps.append((self._backend.stamp(), stack))
 
     def stretches(self) -> Stretches:
         """Once the device has finished."""
         times: Stretches = defaultdict(float)
-        for (start, place), (end, _) in pairwise(self._stamps):
-            if place is not None:
-                times[place] += max(self._backend.between(start, end), 0.0)
+        for (start, stack), (end, _) in pairwise(self._stamps):
+            if stack is not None:
+                times[stack] += max(self._backend.between(start, end), 0.0)
         return times
 
     # The step
 
     def forward_begins(self) -> None:
-        self._stamp(Place())
+        self._stamp(Stack())
         sys.settrace(self._frame_starts)
 
     def backward_begins(self, loss: Tensor) -> None:
@@ -87,7 +87,7 @@ class Timeline(Watcher):
 
     def optimizer_begins(self) -> None:
         sys.settrace(None)
-        self._stamp(Place())
+        self._stamp(Stack())
 
     def step_ends(self) -> None:
         sys.settrace(None)
@@ -96,27 +96,31 @@ class Timeline(Watcher):
     # Lines
 
     def _frame_starts(self, frame: FrameType, event: str, argument: Any) -> Any:
-        file = frame.f_globals.get("__file__")
-        if file not in self._files or frame.f_code.co_filename != file:
-            return None
-        above = self._place
+        code, outer, is_layer = frame.f_code, self._stack, False
+        if code in self._forwards:  # code may call `layer.forward(x)` itself
+            module = next(iter(arguments_of(frame)), None)
+            is_layer = isinstance(module, nn.Module) and self._enter(module)
+        file, above = code.co_filename, self._stack
+        frame.f_trace_lines = file in self._files
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
             line = (file, frame.f_lineno)
             if event == "line" and line in self._lines:
-                self._move(Place(above.layers, (*above.lines, line)))
+                self._move(Stack(above.layers, (*above.lines, line)))
+            elif event == "return" and is_layer:
+                self._leave(outer)
             elif event != "exception":
                 self._move(above)
             return follow
 
-        return follow
+        return follow if is_layer or frame.f_trace_lines else None
 
     # Layers
 
     def _path(self, module: nn.Module) -> str:
         """One that runs without being registered is named for its caller, as in a count."""
         if id(module) not in self._paths:
-            caller = self._place.layers[-1] if self._place.layers else ""
+            caller = self._stack.layers[-1] if self._stack.layers else ""
             prefix, taken = f"{caller}.<{type_name(module)}".lstrip("."), set(self._paths.values())
             names = (f"{prefix} {n}>" if n > 1 else f"{prefix}>" for n in range(1, len(taken) + 2))
             for path, inner in module.named_modules(prefix=next(n for n in names if n not in taken)):
@@ -124,19 +128,27 @@ class Timeline(Watcher):
             self._strays.append(module)  # so that no other gets its id
         return self._paths[id(module)]
 
+    def _enter(self, module: nn.Module) -> bool:
+        """False if it is the innermost open layer already."""
+        if self._open and self._open[-1] is module:
+            return False
+        self._open.append(module)
+        self._stamp(Stack((*self._stack.layers, self._path(module)), self._stack.lines))
+        return True
+
+    def _leave(self, outer: Stack) -> None:
+        self._open.pop()
+        self._stamp(outer)
+
     def _as_layer(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._open and self._open[-1] is module:
-                return function(module, *args, **kwargs)
-            above = self._place
-            self._open.append(module)
-            self._stamp(Place((*above.layers, self._path(module)), above.lines))
+            outer = self._stack
+            entered = self._enter(module)
             try:
                 return function(module, *args, **kwargs)
             finally:
-                self._open.pop()
-                self._stamp(above)
+                if entered:
+                    self._leave(outer)
 
         return call
 
@@ -144,7 +156,7 @@ class Timeline(Watcher):
 
     def _hook_nodes(self, outputs: Any) -> None:
         self._stamps.append((self._backend.stamp(), None))
-        waiting: list[Any] = [tensor.grad_fn for tensor in tensors_within(outputs, [], set())]
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors_within(outputs)]
         while waiting:
             node = waiting.pop()
             # A leaf's node only stores the gradient, and stays with the node before it.
@@ -152,17 +164,17 @@ class Timeline(Watcher):
                 continue
             self._hooked.add(node._sequence_nr())
             made = max(bisect_right(self._node_numbers, node._sequence_nr()) - 1, 0)
-            node.register_prehook(lambda _, place=self._node_places[made]: self._move(place))
+            node.register_prehook(lambda _, stack=self._node_stacks[made]: self._move(stack))
             waiting += [parent for parent, _ in node.next_functions]
-        self._stamp(self._place)
+        self._stamp(self._stack)
 
     def _replayed(self, function: Callable[..., Any], has_own_graph: bool) -> Callable[..., Any]:
-        """A checkpointed function runs again in the place where it first ran."""
-        place = self._place
+        """A checkpointed function runs again beneath the stack on which it first ran."""
+        stack = self._stack
 
         def replay(*args: Any, **kwargs: Any) -> Any:
-            before = self._place
-            self._move(place)
+            before = self._stack
+            self._move(stack)
             try:
                 result = function(*args, **kwargs)
                 if has_own_graph and torch.is_grad_enabled():
@@ -179,21 +191,16 @@ class Timeline(Watcher):
             undo.callback(sys.settrace, sys.gettrace())
             # A GPU's backward would run on a thread of its own, which numbers nodes apart and is not traced.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            patch(undo, nn.Module, "_call_impl", self._as_layer(nn.Module._call_impl))
-            # Code may call `layer.forward(x)` itself.
-            kinds = {base for module in self._model.modules() for base in type(module).__mro__}
-            for kind in kinds - {nn.Module}:
-                if isinstance(forward := vars(kind).get("forward"), FunctionType):
-                    patch(undo, kind, "forward", self._as_layer(forward))
+            replace(undo, nn.Module, "_call_impl", self._as_layer(nn.Module._call_impl))
             start: Any = checkpoint._CheckpointFrame.__init__
             reentrant: Any = checkpoint.CheckpointFunction.forward
-            patch(
+            replace(
                 undo,
                 checkpoint._CheckpointFrame,
                 "__init__",
                 lambda frame, function, *rest: start(frame, self._replayed(function, False), *rest),
             )
-            patch(
+            replace(
                 undo,
                 checkpoint.CheckpointFunction,
                 "forward",
@@ -232,13 +239,13 @@ def _credited(called: Sequence[str], parents: dict[str, list[str]]) -> set[str]:
 def divide(
     total_s: float, runs: Sequence[Stretches], parents: dict[str, list[str]]
 ) -> tuple[dict[str, float], dict[Line, float]]:
-    """Shares `total_s` out by each place's median, so that children add up to their parent."""
-    places = dict.fromkeys(place for run in runs for place in run)
-    medians = {place: statistics.median(run.get(place, 0.0) for run in runs) for place in places}
+    """Shares `total_s` out by each stack's median, so that children add up to their parent."""
+    stacks = dict.fromkeys(stack for run in runs for stack in run)
+    medians = {stack: statistics.median(run.get(stack, 0.0) for run in runs) for stack in stacks}
     scale = total_s / (sum(medians.values()) or 1.0)
     layers: Counter[str] = Counter()
     lines: Counter[Line] = Counter()
-    for place, seconds in medians.items():
-        layers.update(dict.fromkeys(_credited(place.layers, parents), seconds * scale))
-        lines.update(dict.fromkeys(place.lines, seconds * scale))
+    for stack, seconds in medians.items():
+        layers.update(dict.fromkeys(_credited(stack.layers, parents), seconds * scale))
+        lines.update(dict.fromkeys(stack.lines, seconds * scale))
     return dict(layers), dict(lines)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import profiler
 
-from floplens.hardware import machine
+from floplens.hardware import local
+from floplens.worker.machine.patching import replace
 from floplens.worker.measure import queueing, timing
-from floplens.worker.patching import patch
 
 
 class NoSuchDevice(ValueError):
@@ -57,7 +57,7 @@ class Backend:
 
     def memory(self) -> tuple[int, int]:
         """Free bytes, and all that there are."""
-        return machine.memory()
+        return local.memory()
 
     def layout(self) -> tuple[int, int]:
         """Multiprocessors, and bytes of cache; 0 where it does not tell."""
@@ -65,7 +65,7 @@ class Backend:
 
     def release(self) -> None:
         """Gives cached memory back to the system."""
-        machine.trim_heap()
+        local.trim_heap()
 
     def usage(self, run: Callable[[], object], resident_bytes: int) -> Usage:
         """`resident_bytes` is what the model, its input and the optimizer hold between runs."""
@@ -157,7 +157,7 @@ class Cuda(Backend):
 
         with warnings.catch_warnings(), ExitStack() as undo:
             warnings.simplefilter("always")
-            patch(undo, warnings, "showwarning", shown)
+            replace(undo, warnings, "showwarning", shown)
             undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode("warn")
             yield
@@ -168,7 +168,7 @@ class Mps(Backend):
 
     @property
     def label(self) -> str:
-        return f"{machine.processor()} GPU"
+        return f"{local.processor()} GPU"
 
     def synchronize(self) -> None:
         torch.mps.synchronize()
@@ -179,7 +179,7 @@ class Mps(Backend):
         return super().stamp()
 
     def memory(self) -> tuple[int, int]:
-        free, total = machine.memory()
+        free, total = local.memory()
         with suppress(AttributeError):  # before torch 2.5
             total = torch.mps.recommended_max_memory()
         return min(free, total - torch.mps.driver_allocated_memory()), total

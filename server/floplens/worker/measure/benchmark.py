@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from floplens.measurement import Measurement
-from floplens.records import PHASES
-from floplens.worker import wrappers
+from floplens.protocol.measurement import Measurement
+from floplens.protocol.trace import PHASES, Line
+from floplens.worker.machine import wrappers
 from floplens.worker.measure import attribution, timing
-from floplens.worker.measure.attribution import Line, Stretches, Timeline
+from floplens.worker.measure.attribution import Stretches, Timeline
 from floplens.worker.measure.backends import is_out_of_memory
 from floplens.worker.measure.steps import Phases, Step, Watcher
 from floplens.worker.measure.transfers import Transfers
@@ -46,7 +46,7 @@ class Benchmark:
             self._follow_memory()
         with self._extra("Looking for copies and waits", 0.95):
             self._find_transfers()
-        if any(isinstance(m, wrappers.OptimizedModule) for m in self._step.subject.model.modules()):
+        if any(type(m) is wrappers.OptimizedModule for m in self._step.subject.model.modules()):
             self._note("torch.compile is left out: this is the time in eager mode.")
         return self._found._replace(final=True)
 
@@ -113,7 +113,7 @@ class Benchmark:
         *_, times = timing.series(run, self._clock, timing.PARTS, lambda _: True)
         layers, lines = attribution.divide(self._found.total_s, runs, attribution.parents_in(model))
         self._found = self._found._replace(
-            layers=list(layers.items()),
+            layers=layers,
             lines=[(*line, seconds) for line, seconds in lines.items()],
             watched_s=statistics.median(times),
         )

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from floplens.hardware.calibration import Calibration
+from floplens.protocol.measurement import Calibration
 from floplens.worker.measure import timing
 from floplens.worker.measure.backends import Backend
 
@@ -90,4 +90,7 @@ def _measure(backend: Backend) -> Calibration:
     bandwidth = 2 * source.nbytes / _best_s(backend, lambda: torch.add(source, 1, out=target))
     layers = torch.nn.Sequential(*(torch.nn.ReLU() for _ in range(_LAUNCHES)))
     launch_s = _best_s(backend, lambda: layers(source[:8])) / _LAUNCHES
-    return Calibration(backend.label, total, bandwidth, _rates(backend), launch_s, *backend.layout())
+    found = Calibration(backend.label, total, bandwidth, _rates(backend), launch_s, *backend.layout())
+    if backend.device.type != "cuda":
+        return found
+    return found._replace(capability=torch.cuda.get_device_capability(backend.device))

@@ -5,27 +5,31 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from torch import nn
 
-from floplens import wire
-from floplens.hardware import machine
-from floplens.measurement import Measurement
-from floplens.source import scenario as scenarios
-from floplens.worker import devices, failures, wrappers
-from floplens.worker.context import Context
-from floplens.worker.measure import backends, calibration
+from floplens.hardware import local
+from floplens.protocol import wire
+from floplens.protocol.measurement import Measurement
+from floplens.source.scenario import Scenario
+from floplens.worker.measure import backends, calibration, redirecting
 from floplens.worker.measure.backends import Backend
 from floplens.worker.measure.benchmark import Benchmark
-from floplens.worker.measure.residue import Residue
+from floplens.worker.measure.isolation import Isolation
+from floplens.worker.measure.redirecting import Redirecting
 from floplens.worker.measure.steps import Step
-from floplens.worker.runtime import Runtime
-from floplens.worker.subject import Subject
+from floplens.worker.process.runtime import Runtime
+from floplens.worker.scenario import failures
+from floplens.worker.scenario.context import Context
+from floplens.worker.scenario.subject import Subject
+from floplens.worker.tracing.simulation import Simulation, current
 
 _WIND_EVERY_S = 1.0
-_residue = cache(Residue)
+_isolation = cache(Isolation)
 
 
 class _Cancelled(BaseException):
@@ -41,9 +45,10 @@ def warm_up() -> None:
 class Job:
     def __init__(self, runtime: Runtime, request: wire.Message, backend: Backend) -> None:
         self.runtime, self.request, self.backend = runtime, request, backend
-        self.notes: dict[str, None] = {}
-        self.context = Context(runtime, request, self.notes.setdefault)
-        self.scenario = scenarios.revive(request["scenario"])
+        self.simulation = Simulation(None)
+        """It intercepts nothing. The patches that stand in for other processes and devices need it."""
+        self.context = Context(runtime, request, self.simulation.assume)
+        self.scenario: Scenario = request["scenario"]
         self.built = False
         self._wound = float("-inf")
 
@@ -64,45 +69,49 @@ class Job:
     def run(self) -> Measurement:
         options, device = self.context.options, self.backend.device
         with ExitStack() as undo:
-            wrappers.install(undo, self.notes.setdefault)
+            current.simulation = self.simulation
+            undo.callback(setattr, current, "simulation", None)
+            undo.callback(self.simulation.end_try)
             if device.type != "cuda":
-                devices.install(undo, device)
+                redirecting.install(undo, device)
             self._update(f"Building the model on {self.backend.label}", 0.1)
             self._before_run()
             torch.manual_seed(0)
-            with devices.Redirecting(device):
+            with Redirecting(device):
                 self.context.load()
                 step = Step(self._make, options, self.backend)
             self.built = True
             if device.type == "cuda" and options.precision in ("fp32", "tf32"):
                 torch.set_float32_matmul_precision("high" if options.precision == "tf32" else "highest")
             self._before_run()
-            with devices.Redirecting(device) as redirecting:
+            with Redirecting(device) as redirects:
                 step.timed()
                 step.reset()
-            if redirecting.needed:
-                self.notes[
+            if redirects.needed:
+                self.simulation.assume(
                     f"The code names another device. Sending it to {device} slows every call a little."
-                ] = None
+                )
             lines = {(file, line) for file, line in self.request["lines"]}
-            with redirecting if redirecting.needed else nullcontext():
+            with redirects if redirects.needed else nullcontext():
                 found = Benchmark(step, lines, self._before_run, self._update).run()
-        return found._replace(notes=[*found.notes, *self.notes])
+        return found._replace(notes=[*found.notes, *self.simulation.notes])
 
 
 @contextmanager
-def _turn_on(runtime: Runtime, backend: Backend) -> Iterator[None]:
+def _turn_on(runtime: Runtime, backend: Backend, locks: Path) -> Iterator[None]:
     """Waits while the engine of another window is using the same GPU."""
+    lock = FileLock(locks / f"{str(backend.device).replace(':', '-')}.lock", timeout=0)
     with ExitStack() as held:
-        while backend.device.type != "cpu" and not machine.try_lock(held, str(backend.device)):
-            runtime.channel.send(
-                "update",
-                message=f"Waiting for another profile on {backend.label}",
-                fraction=0.0,
-                measurement=None,
-            )
-            if runtime.channel.cancelled.wait(0.5):
-                raise _Cancelled
+        while backend.device.type != "cpu" and not lock.is_locked:
+            try:
+                held.enter_context(lock)
+            except Timeout:
+                message = f"Waiting for another profile on {backend.label}"
+                runtime.channel.send("update", message=message, fraction=0.0, measurement=None)
+                if runtime.channel.cancelled.wait(0.5):
+                    raise _Cancelled from None
+            except OSError:
+                break  # nobody can lock it
         backend.enter()
         yield
 
@@ -112,11 +121,11 @@ def _measure(runtime: Runtime, request: wire.Message, backend: Backend) -> dict[
     if request["needed_bytes"] > free_bytes:
         return {"refused": "running", "free_bytes": free_bytes}
     # Weights that are too large for a GPU before their conversion are built on the host.
-    if request["building_bytes"] > max(free_bytes, machine.memory()[0]):
+    if request["building_bytes"] > max(free_bytes, local.memory()[0]):
         return {"refused": "building", "free_bytes": free_bytes}
     job = Job(runtime, request, backend)
     sources = job.context.sources
-    with _residue(runtime).contained(sources):
+    with _isolation(runtime).contained(sources):
         try:
             return {"measurement": job.run()}
         except (Exception, SystemExit) as error:
@@ -139,8 +148,8 @@ def _is_alive(backend: Backend) -> bool:
 
 
 def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
-    residue = _residue(runtime)
-    if request["do"] == "measure" and residue.is_outdated(request["buffers"]):
+    isolation = _isolation(runtime)
+    if request["do"] == "measure" and isolation.is_outdated(request["buffers"]):
         return {"outdated": True, "spent": True}
     try:
         backend = backends.select(request["device"])
@@ -148,7 +157,7 @@ def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
         return {"no_device": str(error)}
     answer: dict[str, Any] = {"device": str(backend.device), "label": backend.label}
     try:
-        with _turn_on(runtime, backend):
+        with _turn_on(runtime, backend, Path(request["locks"])):
             if request["do"] == "calibrate":
                 answer["calibration"] = calibration.calibrate(backend)
             else:
@@ -157,4 +166,4 @@ def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
         answer["cancelled"] = True
     gc.collect()
     lost = not _is_alive(backend)
-    return answer | {"lost": lost, "spent": lost or residue.lasting}
+    return answer | {"lost": lost, "spent": lost or isolation.lasting}

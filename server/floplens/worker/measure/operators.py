@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from floplens.worker import private
+from floplens.worker.tracing import private
 
 
 class AfterOperators(private.DispatchMode):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from floplens.options import Options
+from floplens.config.options import Options
 from floplens.worker.measure.backends import Backend
-from floplens.worker.subject import Subject, precision_region
-from floplens.worker.tracing.ledger import dense_parts
-from floplens.worker.tracing.recording import tensors_within
+from floplens.worker.scenario.subject import Subject, precision_region
+from floplens.worker.tracing.nesting import tensors_within
+from floplens.worker.tracing.storages import dense_parts
 
 # A step costs the same at any rate. At this one, and with an epsilon that float16 can hold, hundreds of
 # steps on a meaningless loss leave the weights finite.
@@ -174,7 +174,7 @@ class Step:
         model = self.subject.model
         attributes = [list(vars(module).values()) for module in model.modules()]
         state = list(self._optimizer.state.values()) if self._optimizer else []
-        return tensors_within((attributes, self._inputs, state), [], set())
+        return tensors_within((attributes, self._inputs, state))
 
     def resident_bytes(self) -> int:
         tensors = (t for t in self.resident() if not nn.parameter.is_lazy(t))

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from floplens import units
-from floplens.worker import private
+from floplens.render import units
 from floplens.worker.formulas.operands import tensors_in
+from floplens.worker.machine.patching import replace
 from floplens.worker.measure.backends import Backend
 from floplens.worker.measure.operators import AfterOperators
-from floplens.worker.patching import patch
+from floplens.worker.tracing import private
 
 _TO_HOST, _TO_DEVICE = "to the host", "to the device"
 _READ, _SIZE, _ASKED = "a value is read", "a size depends on values", "the code asks for it"
@@ -101,7 +101,7 @@ class Transfers:
 
         with ExitStack() as undo:
             for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event, torch.mps):
-                patch(undo, owner, "synchronize", asking(owner.synchronize))
+                replace(undo, owner, "synchronize", asking(owner.synchronize))
             undo.enter_context(self._backend.reporting_waits(lambda: self._add(_OTHER)))
             with _Functions(self), AfterOperators(self.operator):
                 yield

@@ -2,15 +2,38 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from types import CodeType
+from typing import NamedTuple
 
-from torch import Tensor, nn, strided
+from torch import ScriptObject, Tensor, nn, strided
 from torch.nn.parameter import is_lazy
 
-from floplens.records import Layer, Parameter
+from floplens.protocol.trace import Layer, Line, Parameter
+from floplens.worker.tracing import quantised
 from floplens.worker.tracing.descriptions import describe, type_name
-from floplens.worker.tracing.hooks import MADE_AT
-from floplens.worker.tracing.ledger import ORDINARY, dense_parts
-from floplens.worker.tracing.recording import Recording
+from floplens.worker.tracing.layers import Layers, builtin_name, code_of, where_built
+from floplens.worker.tracing.simulation import Simulation
+from floplens.worker.tracing.storages import META, ORDINARY, dense_parts
+
+
+class Scope(NamedTuple):
+    """Which code is the user's."""
+
+    has_file: Callable[[str], bool]
+    has_class: Callable[[type], bool]
+
+    def methods(self, cls: type) -> list[CodeType]:
+        """Those that the user wrote."""
+        bases = (base for base in cls.__mro__[:-1] if not base.__module__.startswith("torch."))
+        members = (member for base in bases for member in vars(base).values())
+        functions = (
+            each.fget if isinstance(each, property) else each.__func__ if isinstance(each, _WRAPPED) else each
+            for each in members
+        )
+        return [code for code in map(code_of, functions) if code and self.has_file(code.co_filename)]
+
+
+_WRAPPED = (staticmethod, classmethod)
 
 
 def _tensors(table: Mapping[str, Tensor | None]) -> list[Tensor]:
@@ -35,12 +58,23 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def parameters_of(module: nn.Module) -> list[Tensor]:
-    return _tensors(module._parameters)
+def weights_of(simulation: Simulation, module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its own parameters, quantised ones included, and its buffers."""
+    parameters = _tensors(module._parameters) if len(module._parameters) else []
+    buffers: list[Tensor] = []
+    for name, tensor in module._buffers.items() if len(module._buffers) else ():
+        if tensor is not None and (type(tensor) is Tensor or not is_lazy(tensor)):
+            is_weight = name in quantised.WEIGHT_NAMES and tensor.dim() > 1 and quantised.is_narrow(tensor)
+            (parameters if is_weight else buffers).append(tensor)
+    if not parameters and _may_pack(type(module)):  # type: ignore[arg-type]
+        packed = (value for value in vars(module).values() if type(value) is ScriptObject)
+        parameters += [tensor for each in packed for tensor in quantised.unpacked(simulation, each)]
+    return parameters, buffers
 
 
-def buffers_of(module: nn.Module) -> list[Tensor]:
-    return _tensors(module._buffers)
+@cache
+def _may_pack(cls: type) -> bool:
+    return any(base.__module__.startswith("torch.ao.") for base in cls.__mro__)
 
 
 def _nbytes(tensor: Tensor) -> int:
@@ -49,55 +83,70 @@ def _nbytes(tensor: Tensor) -> int:
     return sum(part.numel() * part.element_size() for part in dense_parts(tensor))
 
 
-def _walk(recording: Recording, model: nn.Module) -> Iterator[tuple[str, nn.Module, int, int]]:
+def _parameter(module: nn.Module, tensor: Tensor) -> Parameter:
+    if type(tensor) is nn.Parameter and tensor.requires_grad:
+        return Parameter(tensor.numel(), _nbytes(tensor), True)
+    nbytes = sum(map(_nbytes, (tensor, *quantised.scales(module, tensor))))
+    return Parameter(quantised.elements(module, tensor), nbytes, tensor.requires_grad)
+
+
+def _walk(layers: Layers, model: nn.Module) -> Iterator[tuple[str, nn.Module, int, int]]:
     """Each layer once, with its path and number. One that ran unregistered also gets its caller."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
     for path, module in model.named_modules(seen):
-        paths[number := recording.layer_number(module)] = path
+        paths[number := layers.number_of(module)] = path
         yield path, module, number, -1
-    if len(paths) == len(recording.modules):
+    if len(paths) == len(layers.modules):
         return
     taken = set(paths.values())
-    for call in recording.calls:
-        stray = recording.modules[call.layer]
+    for call in layers.calls:
+        stray = layers.modules[call.layer]
         if stray in seen:
             continue
-        caller = recording.calls[max(call.parent, 0)].layer
+        caller = layers.calls[max(call.parent, 0)].layer
         prefix, count = f"{paths.get(caller, '')}.<{type_name(stray)}".lstrip("."), 1
         while (name := f"{prefix} {count}>" if count > 1 else f"{prefix}>") in taken:
             count += 1
         taken.add(name)
         for path, module in stray.named_modules(seen, name):
-            paths[number := recording.layer_number(module)] = path
+            paths[number := layers.number_of(module)] = path
             yield path, module, number, caller if module is stray else -1
 
 
 def take(
-    recording: Recording, model: nn.Module, numbers: dict[int, int], is_listed: Callable[[type], bool]
+    simulation: Simulation, layers: Layers, numbers: dict[int, int], scope: Scope
 ) -> tuple[list[Layer], list[Parameter]]:
-    """The layers, indexed as the recording's calls have them. `numbers` indexes parameters by their id."""
-    walked = list(_walk(recording, model))
+    """The layers, indexed as their calls have them. `numbers` indexes parameters by their id."""
+    walked = list(_walk(layers, layers.modules[0]))
     parameters: dict[int, Parameter] = {}
-    layers: dict[int, Layer] = {}
+    found: dict[int, Layer] = {}
     counted_buffers: set[int] = set()
-    file_number, number_of = recording.lines.file_number, recording.layer_number
+    file_number, number_of = layers.recording.sites.file_number, layers.number_of
 
     @cache
-    def of_class(cls: type) -> tuple[list[str], bool]:
-        listed = [base.__qualname__ for base in cls.__mro__ if is_listed(base)]
-        return listed, getattr(cls, "ignore_model_profiling", False)
+    def of_class(cls: type) -> tuple[list[str], bool, bool, str]:
+        listed = [base.__qualname__ for base in cls.__mro__ if scope.has_class(base)]
+        return (
+            listed,
+            getattr(cls, "ignore_model_profiling", False),
+            bool(scope.methods(cls)),
+            builtin_name(cls),
+        )
 
     @cache
-    def users_lines(made_at: tuple[tuple[str, int], ...]) -> list[tuple[int, int]]:
+    def users_lines(made_at: tuple[Line, ...]) -> list[tuple[int, int]]:
         return [(file_number(file), line) for file, line in dict.fromkeys(made_at) if file_number(file) >= 0]
 
     for path, module, number, caller in walked:
         own, buffer_elements, buffer_bytes = [], 0, 0
-        for tensor in parameters_of(module):
-            own.append(numbers.setdefault(id(tensor), len(numbers)))
-            parameters[own[-1]] = Parameter(tensor.numel(), _nbytes(tensor), tensor.requires_grad)
-        for tensor in buffers_of(module):
+        tensors, buffers = weights_of(simulation, module)
+        for tensor in tensors:
+            # A layer outside the model that is left on the meta device is a template for other weights.
+            if id(tensor) in numbers or simulation.storages.memory(tensor) != META:
+                own.append(numbers.setdefault(id(tensor), len(numbers)))
+                parameters[own[-1]] = _parameter(module, tensor)
+        for tensor in buffers:
             if id(tensor) not in counted_buffers:
                 counted_buffers.add(id(tensor))
                 buffer_elements += tensor.numel()
@@ -105,9 +154,9 @@ def take(
         children = []
         if len(module._modules):
             children = [*{number_of(child): 0 for _, child in module._modules.items() if child is not None}]
-        attributes, name = vars(module), type_name(module)
-        classes, is_hidden = of_class(type(module))  # type: ignore[arg-type]
-        layers[number] = Layer(
+        name = type_name(module)
+        classes, is_hidden, is_users, builtin = of_class(type(module))  # type: ignore[arg-type]
+        found[number] = Layer(
             path,
             name,
             describe(module, name),
@@ -115,11 +164,13 @@ def take(
             own,
             buffer_elements,
             buffer_bytes,
-            users_lines(attributes.get(MADE_AT, ())),
+            users_lines(where_built(module)),
             classes,
-            bool(attributes.get("ignore_model_profiling", is_hidden)),
+            bool(vars(module).get("ignore_model_profiling", is_hidden)),
+            is_users,
+            builtin,
         )
         if caller >= 0:
-            layers[caller] = layers[caller]._replace(children=[*layers[caller].children, number])
+            found[caller] = found[caller]._replace(children=[*found[caller].children, number])
     gone = Parameter(0, 0, False)
-    return [layers[n] for n in range(len(layers))], [parameters.get(n, gone) for n in range(len(numbers))]
+    return [found[n] for n in range(len(found))], [parameters.get(n, gone) for n in range(len(numbers))]

@@ -1,15 +1,18 @@
 """Operators on tensors that are not plain strided ones: sparse, nested and quantised."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from floplens.worker.formulas.operands import stored, tensors_in
-from floplens.worker.tracing.ledger import KNOWN, MADE_UP, UNKNOWN, dense_parts
+from floplens.worker.tracing import private, quantised
 from floplens.worker.tracing.operators import Operator
-from floplens.worker.tracing.plans import MAX_PROBE_BYTES
+from floplens.worker.tracing.shape_cache import MAX_PROBE_BYTES
 from floplens.worker.tracing.simulation import Simulation
+from floplens.worker.tracing.storages import KNOWN, MADE_UP, UNKNOWN, dense_parts
 
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "addmm": (1, 2), "_sparse_addmm": (1, 2)}
 _WRAPPING = frozenset(("_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor"))
@@ -44,37 +47,49 @@ def _by_shape(simulation: Simulation, operator: Operator, args: Any, kwargs: Any
         return _sparse(simulation, source.shape, stored(source), source.dtype)
     if operator.name.startswith("_to_sparse"):
         if source.layout is torch.strided:
-            simulation.oracle.size()
-            simulation.assume("Which entries are zero depends on the data. None was taken to be.")
+            simulation.answers.size()
+            simulation.assume("Which entries are zero depends on the data. None was taken to be.", True)
         return _sparse(simulation, source.shape, stored(source), source.dtype)
     return None
 
 
 def run(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
     operands = list(tensors_in([args, list(kwargs.values())]))
-    state = max(map(simulation.ledger.state, operands), default=KNOWN)
+    state = max(map(simulation.storages.state, operands), default=KNOWN)
     if operator.name.startswith("_to_sparse") and state > MADE_UP:
         simulation.values_known(*operands)
     result = None
     if state > MADE_UP or (operator.name in _PRODUCTS and max(t.numel() for t in operands) > 2**24):
         result = _by_shape(simulation, operator, args, kwargs)
     if result is None:
-        nbytes = sum(part.untyped_storage().nbytes() for tensor in operands for part in dense_parts(tensor))
+        nbytes = sum(
+            private.storage_nbytes(part.untyped_storage())
+            for tensor in operands
+            for part in dense_parts(tensor)
+        )
         if state > MADE_UP and nbytes > MAX_PROBE_BYTES and operator.name not in _WRAPPING:
             raise NotImplementedError(
                 f"{operator.function} on sparse, nested or quantised tensors has to run to show its result's "
                 f"shape, and its operands are larger than the limit of {MAX_PROBE_BYTES >> 20} MiB"
             )
         targets = operator.written(args, kwargs)
-        blocks = [block for target in targets for block in simulation.ledger.all_of(target)]
-        for block in blocks:
-            block.state = max(block.state, state)
+        storages = [storage for target in targets for storage in simulation.storages.all_of(target)]
+        for storage in storages:
+            storage.state = max(storage.state, state)
         if (
-            any(block.state == UNKNOWN and block.nbytes for block in blocks)
+            any(storage.state == UNKNOWN and storage.nbytes for storage in storages)
             and targets[0].layout is torch.strided
         ):
             result = targets[0]
         else:
             # Unknown operands read as zeros, which is as good as any value for a shape.
             result = operator.function(*args, **kwargs)
+            if operator.function.namespace == "quantized" and "prepack" not in operator.name:
+                state = UNKNOWN  # packed weights have lost what was known of their values
+    if simulation.recording is not None and any(type(a) is torch.ScriptObject for a in tree_leaves(args)):
+        args = tree_map_only(torch.ScriptObject, partial(quantised.unpacked, simulation), args)
+        if simulation.gpu is not None:
+            simulation.assume(
+                "Layers of torch.ao run only on a CPU. They count as if the GPU could run them."
+            )
     return simulation.account(operator, args, kwargs, result, state)

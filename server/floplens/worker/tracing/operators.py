@@ -7,6 +7,7 @@ import torch
 
 from floplens.worker import formulas
 from floplens.worker.formulas.operands import Operands, tensors_in
+from floplens.worker.tracing import private
 
 # They return a view or change only the metadata, though their schemas do not say so.
 _VIEWS = frozenset(
@@ -19,6 +20,37 @@ _SHAPE_ONLY = frozenset(
 )
 _OVERWRITING = frozenset(("fill", "zero", "copy"))
 _RANDOM_INTEGERS = frozenset(("randint", "randint_like", "randperm", "random"))
+_TAKING_DEVICE = _SHAPE_ONLY | {"_to_copy"}
+_INDEXING = frozenset(("index", "index_put", "_index_put_impl", "_pack_padded_sequence"))
+
+RealRun = Callable[[torch.Generator, Any, Any], Any]
+
+ON_THE_CPU: dict[str, Callable[..., Any]] = {}
+"""By name: what gives the values of an operator that has only a kernel for GPUs."""
+
+
+def _seeded(function: Any) -> RealRun:
+    """Draws from the simulation's generator. The process's own may be in use on another thread."""
+    names = [argument.name for argument in function._schema.arguments if argument.name != "generator"]
+    for name in function.overloadpacket.overloads():
+        overload = getattr(function.overloadpacket, name)
+        own = [argument.name for argument in overload._schema.arguments]
+        types = [str(each.type) for each in overload._schema.arguments if each.name != "generator"]
+        same = types == [str(each.type) for each in function._schema.arguments if each.name != "generator"]
+        if same and "generator" in own and [each for each in own if each != "generator"] == names:
+            at = own.index("generator")
+            return lambda generator, args, kwargs: overload(*args[:at], **{**kwargs, "generator": generator})
+
+    def lent(generator: torch.Generator, args: Any, kwargs: Any) -> Any:
+        state = torch.default_generator.get_state()
+        torch.default_generator.set_state(generator.get_state())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(state)
+
+    return lent
 
 
 class Operator:
@@ -27,8 +59,9 @@ class Operator:
         self.function = function
         self.key = f"{schema.name}.{schema.overload_name}"
         self.name = formulas.table_name(function)
+        self.qualified_name: str = schema.name
         self.builtin = schema.name.startswith(("aten::", "floplens::"))
-        """Its plans stay right from one edit to the next."""
+        """Its shapes stay right from one edit to the next."""
         self.arguments = schema.arguments
         self.names = [argument.name for argument in schema.arguments]
         self.mutated = [
@@ -44,8 +77,20 @@ class Operator:
         """It does not read its first operand's values."""
         self.overwrites = self.name in _OVERWRITING and bool(self.mutated)
         self.uninitialised = "empty" in self.name
-        self.random = torch.Tag.nondeterministic_seeded in function.tags
+        self.takes_device = self.name in _TAKING_DEVICE
+        self.indexes = self.name in _INDEXING
+        """Its integers may be on the host, wherever it runs."""
+        real = ON_THE_CPU.get(self.name, function)
+        self.random = torch.Tag.nondeterministic_seeded in function.tags and real is function
         self.random_integers = self.name in _RANDOM_INTEGERS
+        self.is_repeatable = schema.name.startswith("aten::") and real is function and not self.random
+        """Calling it again outside the simulation gives the same values."""
+        self.run_for_real: RealRun | None = None
+        """None if nothing can compute its values here."""
+        if real is not function or private.runs_on_cpu(function):
+            self.run_for_real = (
+                _seeded(function) if self.random else lambda _, args, kwargs: real(*args, **kwargs)
+            )
         self.run: Callable[..., Any]
         """How the simulation runs it."""
 
@@ -57,7 +102,7 @@ class Operator:
         rest = self.arguments[len(args) :]
         return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
-    def operands(self, args: Any, kwargs: Any, result: Any, weights: set[int]) -> Operands:
+    def operands(self, args: Any, kwargs: Any, result: Any, weights: set[int], facts: Any = ()) -> Operands:
         values = self.values(args, kwargs)
         inputs = [
             value for value, argument in zip(values, self.arguments, strict=True) if not argument.is_out
@@ -66,4 +111,6 @@ class Operator:
         mutated = self.written(args, kwargs)
         written = outputs + [tensor for tensor in mutated if not any(tensor is out for out in outputs)]
         in_place = bool(self.mutated) and self.mutated[0][0] == 0
-        return Operands(values, self.names, outputs, list(tensors_in(inputs)), written, weights, in_place)
+        return Operands(
+            values, self.names, outputs, list(tensors_in(inputs)), written, weights, in_place, dict(facts)
+        )

@@ -10,18 +10,23 @@ import mmap
 import sys
 from collections.abc import Sequence
 from operator import mul
+from typing import NamedTuple
 
 import torch
 
-from floplens.worker import private
-from floplens.worker.tracing import dlpack
-
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-"""Shape, stride and type."""
+from floplens.worker.tracing import private
 
 _CPU = torch.device("cpu")
 _SPACING = 512
-_descriptions: dict[Layout, dlpack.Description] = {}
+_empty = torch.empty
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    """Of the smallest storage that holds it."""
 
 
 def _reserve() -> mmap.mmap:
@@ -44,24 +49,20 @@ _WRAP = _START + len(_arena) // 4
 _next = _START
 
 
-def make(layout: Layout) -> torch.Tensor:
-    """In a storage of its own, of the smallest size that holds it."""
+def make(layout: Layout) -> tuple[torch.Tensor, torch.UntypedStorage]:
+    """With a storage of its own. Call it with no function mode on."""
     # Storages overlap, but each starts at its own address: libraries find tied weights by `data_ptr()`.
     global _next
     _next = _next + _SPACING if _next < _WRAP else _START
-    description = _descriptions.get(layout)
-    if description is None:
-        shape, stride, dtype = layout
-        if dtype not in dlpack.CODES or 0 in shape:
-            with private.without_dispatch_modes():
-                memory = private.storage_at(_next, _CPU, _span(shape, stride) * dtype.itemsize)
-                return torch.empty(0, dtype=dtype).set_(memory, 0, shape, stride)
-        description = _descriptions[layout] = dlpack.Description(shape, stride, dtype)
-    return description.at(_next)
+    shape, stride, dtype, nbytes = layout
+    storage = private.storage_at(_next, _CPU, nbytes)
+    with private.ready.without_dispatch_modes:
+        return _empty(0, dtype=dtype).set_(storage, 0, shape, stride), storage
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+    shape, stride = tuple(tensor.shape), tensor.stride()
+    return Layout(shape, stride, tensor.dtype, _span(shape, stride) * tensor.element_size())
 
 
 def is_phantom(memory: torch.UntypedStorage) -> bool:
@@ -70,8 +71,3 @@ def is_phantom(memory: torch.UntypedStorage) -> bool:
 
 def _span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 0 if 0 in shape else sum(map(mul, shape, stride)) - sum(stride) + 1
-
-
-def span_bytes(tensor: torch.Tensor) -> int:
-    """The size of the smallest storage that holds it."""
-    return _span(tensor.shape, tensor.stride()) * tensor.element_size()

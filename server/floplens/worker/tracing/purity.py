@@ -9,22 +9,7 @@ import torch
 _MODULES = ("torch.nn.functional", "torch.functional", "torch.nn.init", "torch._tensor")
 _COMPILED = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_BUILDING = (
-    "__init__ __setattr__ reset_parameters reset_running_stats register_parameter register_buffer".split()
-)
 _NAMESPACES = (vars(torch), vars(torch.Tensor))
-
-
-def is_in_torch(function: FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(_TORCH)
-
-
-def unwatched(member: Any) -> Any:
-    """Without our wrapper. A decorator around that copies its attributes, so only the globals can tell."""
-    is_ours = isinstance(member, FunctionType) and member.__globals__.get("__name__", "").startswith(
-        "floplens."
-    )
-    return vars(member).get("__wrapped__", member) if is_ours else member
 
 
 def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
@@ -36,7 +21,7 @@ def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
     if value in seen:
         return True
     seen.add(value)
-    if not is_in_torch(value):
+    if not value.__code__.co_filename.startswith(_TORCH):
         home = value.__globals__.get("__name__", "")  # `functools.wraps` would disguise `__module__`
         return home == "typing" or (
             home.startswith("floplens.") and _is_torchs_own(getattr(value, "__wrapped__", None), seen)
@@ -57,9 +42,3 @@ def name_if_pure(function: Any) -> str:
         if function.__name__ != "backward" and _is_torchs_own(function, set()):
             return f"{function.__module__}.{function.__name__}.{function.__code__.co_firstlineno}"
     return ""
-
-
-def name_if_built_purely(cls: type) -> str:
-    """Likewise for one of torch's layers, unless a project has changed how it is built."""
-    steps = (vars(base).get(name) for base in cls.__mro__[:-1] for name in _BUILDING)
-    return cls.__name__ if all(_is_torchs_own(step, set()) for step in steps) else ""

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable
 from math import prod
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from floplens.records import Kernel, Work
+from floplens.protocol.trace import DEVICE, Kernel, Work
 from floplens.worker.formulas.operands import tensors_in
-from floplens.worker.tracing.ledger import KNOWN, MADE_UP, TOO_LARGE, UNKNOWN
+from floplens.worker.tracing.assumptions import STOPPED
 from floplens.worker.tracing.operators import Operator
 from floplens.worker.tracing.simulation import Simulation
+from floplens.worker.tracing.storages import KNOWN, MADE_UP, TOO_LARGE, UNKNOWN
 
 Handler = Callable[[Simulation, Operator, Any, Any], Any]
 
 HANDLERS: dict[str, Handler] = {}
-MAX_STAND_IN_ELEMENTS = 2**24
+_MANY_TIMES = 8
+"""A choice among this many times more than it picks is one of tokens."""
+_FAR_FROM_ENDS = 0.382
+"""The golden section, whose multiples stay furthest from whole numbers."""
 SYNCHRONISATION = Kernel("aten::item", "sync", "float32", Work(), launches=0)
 
 
@@ -29,19 +34,25 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
 
 
 def assumed_scalar(simulation: Simulation, dtype: torch.dtype) -> bool | int | float:
-    oracle = simulation.oracle
-    value, message = oracle.condition() if dtype is torch.bool else oracle.number(dtype)
-    simulation.assume(message)
+    answers = simulation.answers
+    value, message = answers.condition() if dtype is torch.bool else answers.number(dtype)
+    simulation.assume(message, about_data=True)
     return value
 
 
+def synchronise(simulation: Simulation, tensor: Tensor) -> None:
+    """The host has to wait before it can read the tensor's values."""
+    if simulation.storages.memory(tensor) == DEVICE:
+        simulation.record(SYNCHRONISATION)
+
+
 def _assume_size(simulation: Simulation, message: str) -> None:
-    simulation.oracle.size()
-    simulation.assume(message)
+    simulation.answers.size()
+    simulation.assume(message, about_data=True)
 
 
 def _worst(simulation: Simulation, *values: Any) -> int:
-    return max((simulation.ledger.state(tensor) for tensor in tensors_in(values)), default=KNOWN)
+    return max((simulation.storages.state(tensor) for tensor in tensors_in(values)), default=KNOWN)
 
 
 def _for_real(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
@@ -54,11 +65,16 @@ def _scalar(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) 
     comparing = len(args) > 1
     if operator.name == "equal" and (args[0] is args[1] or args[0].shape != args[1].shape):
         return args[0] is args[1]
-    if _worst(simulation, args) == UNKNOWN:
-        simulation.record(SYNCHRONISATION, None)
-    if simulation.values_known(*tensors_in(args)):
-        return operator.function(*args, **kwargs)
-    return assumed_scalar(simulation, torch.bool if comparing else args[0].dtype)
+    state = _worst(simulation, args)
+    if state == UNKNOWN:
+        synchronise(simulation, args[0])
+    if not simulation.values_known(*tensors_in(args)):
+        return assumed_scalar(simulation, torch.bool if comparing else args[0].dtype)
+    value = operator.function(*args, **kwargs)
+    if state == MADE_UP and simulation.answers.stops_made_up_loop():
+        simulation.assume(STOPPED, about_data=True)
+        return not value if isinstance(value, bool) else value
+    return value
 
 
 @_handles("_assert_async _linalg_check_errors _validate_compressed_sparse_indices")
@@ -69,10 +85,10 @@ def _check(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -
 
 def _selected(simulation: Simulation, mask: Tensor) -> Tensor:
     """`mask.nonzero()`, with all of an unknown mask taken to be set."""
-    simulation.record(SYNCHRONISATION, None)
+    synchronise(simulation, mask)
     if simulation.values_known(mask):
         places = mask.nonzero()
-        simulation.keep(places, simulation.ledger.state(mask))
+        simulation.keep(places, simulation.storages.state(mask))
         return places
     _assume_size(simulation, "A mask depends on the data. It was taken to select everything.")
     if 8 * mask.numel() * mask.dim() > simulation.other_limit:
@@ -102,7 +118,7 @@ def _masked_select(simulation: Simulation, operator: Operator, args: Any, kwargs
 def _check_range(simulation: Simulation, indices: Tensor, size: int) -> None:
     """Meta kernels cannot see an index that a real one would refuse."""
     checked = MADE_UP if simulation.checks_made_up_indices else KNOWN
-    if indices.numel() and not indices.is_floating_point() and simulation.ledger.state(indices) <= checked:
+    if indices.numel() and not indices.is_floating_point() and simulation.storages.state(indices) <= checked:
         highest = int(indices.max())
         if highest >= size:
             error = IndexError(f"index {highest} is out of range for a table of {size} rows")
@@ -194,11 +210,13 @@ def _pack(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) ->
     if not simulation.values_known(lengths):
         _assume_size(simulation, "The sequences' lengths depend on the data. All were taken to be full.")
         lengths = torch.full(lengths.shape, source.shape[int(batch_first)])
-    elif _worst(simulation, source) <= MADE_UP:
-        return _for_real(simulation, operator, args, kwargs)
-    _, batch_sizes = operator.function(torch.zeros(source.shape[:2]), lengths, batch_first)
-    data = simulation.phantom((int(batch_sizes.sum()), *source.shape[2:]), source.dtype)
-    return simulation.account(operator, args, kwargs, (data, batch_sizes), KNOWN)
+    if (state := _worst(simulation, source, lengths)) <= MADE_UP and lengths is args[1]:
+        data, batch_sizes = operator.function(*args)
+    else:
+        _, batch_sizes = operator.function(torch.zeros(source.shape[:2]), lengths, batch_first)
+        data = simulation.phantom((int(batch_sizes.sum()), *source.shape[2:]), source.dtype)
+    simulation.keep(batch_sizes, KNOWN, simulation.storages.host)
+    return simulation.account(operator, args, kwargs, (data, batch_sizes), state)
 
 
 def _spread(shape: torch.Size, axis: int, picks: int, choices: int) -> Tensor:
@@ -206,7 +224,9 @@ def _spread(shape: torch.Size, axis: int, picks: int, choices: int) -> Tensor:
     rows = prod(shape) // picks
     # A full ordering turns by one from row to row, so that its first few entries are spread too.
     step = 1 if picks == choices else picks
-    indices = (torch.arange(rows)[:, None] * step + torch.arange(picks)) % choices
+    # A vocabulary has its stop tokens near its ends, and so has each beam's part of one.
+    first = int(_FAR_FROM_ENDS * choices) if rows * picks < choices else 0
+    indices = (first + torch.arange(rows)[:, None] * step + torch.arange(picks)) % choices
     if picks == 1:
         return indices.view(shape)
     others = [size for at, size in enumerate(shape) if at != axis % len(shape)]
@@ -215,13 +235,13 @@ def _spread(shape: torch.Size, axis: int, picks: int, choices: int) -> Tensor:
 
 def _make_up(simulation: Simulation, result: Tensor, fill: Callable[[], Tensor]) -> None:
     """Gives an unknown result values, or leaves that until the code needs them if it is large."""
-    block = simulation.ledger.of(result)
-    if block.nbytes > (simulation.float_limit if result.is_floating_point() else simulation.other_limit):
-        block.state = TOO_LARGE
+    storage = simulation.storages.of(result)
+    if storage.nbytes > (simulation.float_limit if result.is_floating_point() else simulation.other_limit):
+        storage.state = TOO_LARGE
     else:
         result.set_(fill())  # type: ignore[call-overload]  # the stubs lack the form with a tensor
-        block.nbytes = 0
-        simulation.keep(result, MADE_UP)
+        storage.nbytes = 0
+        simulation.keep(result, MADE_UP, storage.memory)
 
 
 def make_one_hot(simulation: Simulation, result: Tensor, axis: int) -> None:
@@ -229,7 +249,7 @@ def make_one_hot(simulation: Simulation, result: Tensor, axis: int) -> None:
         chosen = _spread(result.narrow(axis, 0, 1).shape, axis, 1, result.shape[axis])
         return torch.zeros(result.shape, dtype=result.dtype).scatter_(axis, chosen, 1)
 
-    if result.dim() and result.numel() and simulation.ledger.state(result) == UNKNOWN:
+    if result.dim() and result.numel() and simulation.storages.state(result) == UNKNOWN:
         _make_up(simulation, result, fill)
 
 
@@ -242,12 +262,13 @@ def _choose(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) 
     chooses = len(outputs) == 2 or operator.name in ("argmax", "argmin", "multinomial")
     if not chooses or operator.mutated or not source.dim() or not indices.numel():
         return result
-    if simulation.ledger.state(indices) != UNKNOWN:
+    if simulation.storages.state(indices) != UNKNOWN:
         return result
     given = dict(zip(operator.names, operator.values(args, kwargs), strict=True))
     axis = given.get("dim", -1)
     choices = source.numel() if axis is None else source.shape[axis]
     picks = indices.shape[axis] if operator.name in ("topk", "sort", "multinomial") else 1
+    simulation.is_decoding = _MANY_TIMES * indices.numel() <= choices
     # Sparse gates are often made by scattering the best scores, so these must at least not be zero.
     fills: dict[int, Callable[[], Any]] = {
         len(outputs) - 1: lambda: _spread(indices.shape, axis or 0, picks, choices)
@@ -259,8 +280,49 @@ def _choose(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) 
     for position, fill in fills.items():
         _make_up(simulation, outputs[position], fill)
     if operator.name in ("topk", "max") and axis in (-1, source.dim() - 1) and given.get("largest", True):
-        simulation.last_choice = (simulation.ledger.of(source), simulation.ledger.of(outputs[0]), picks)
+        simulation.last_choice = (simulation.storages.of(source), simulation.storages.of(outputs[0]), picks)
     return result
+
+
+@_handles("isin")
+def _among(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Made-up tokens are never among the special ones, so that none ends a text."""
+    result = simulation.compute(operator, args, kwargs)
+    tokens, special = args[:2]
+    if (
+        isinstance(tokens, Tensor)
+        and _worst(simulation, special) == KNOWN < _worst(simulation, result) == MADE_UP
+    ):
+        if simulation.is_decoding:
+            result.fill_(bool(kwargs.get("invert")))
+    return result
+
+
+def _lengths(simulation: Simulation, offsets: Any) -> list[int] | None:
+    return offsets.diff().tolist() if simulation.values_known(offsets) else None
+
+
+@_handles(
+    """_flash_attention_forward _flash_attention_backward _efficient_attention_forward
+    _efficient_attention_backward _cudnn_attention_forward _cudnn_attention_backward
+    torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward
+    flash_attn::_flash_attn_varlen_forward flash_attn::_flash_attn_varlen_backward"""
+)
+def _packed_attention(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Packed sequences attend only within themselves, so the formula needs their lengths."""
+    given = zip(operator.names, operator.values(args, kwargs), strict=True)
+    offsets = [
+        v for name, v in given if name.startswith(("cu_seq", "cum_seq")) and v is not None and v.numel() > 1
+    ]
+    if not offsets:
+        return simulation.compute(operator, args, kwargs)
+    queries, keys = _lengths(simulation, offsets[0]), _lengths(simulation, offsets[-1])
+    facts: tuple[tuple[str, int], ...] = (("sequences", offsets[0].numel() - 1),)
+    if queries is None or keys is None:
+        _assume_size(simulation, "The sequences' lengths depend on the data. They were taken to be equal.")
+    else:
+        facts += (("pairs", sum(map(mul, queries, keys))),)
+    return simulation.compute(operator, args, kwargs, facts)
 
 
 @_handles("ge eq lt")
@@ -271,7 +333,7 @@ def _compare(simulation: Simulation, operator: Operator, args: Any, kwargs: Any)
         return result
     scores, best, picks = simulation.last_choice
     source, threshold = args[:2]
-    if simulation.ledger.of(source) is not scores or simulation.ledger.of(threshold) is not best:
+    if simulation.storages.of(source) is not scores or simulation.storages.of(threshold) is not best:
         return result
     if threshold.shape == (*source.shape[:-1], 1) and (operator.name != "eq" or picks == 1):
 

@@ -1,0 +1,1 @@
+"""Events in, figures out: pure functions of a trace."""

@@ -1,0 +1,67 @@
+"""One scenario's result on one target, with all that follows from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from floplens.analysis.advice import Advice, advise
+from floplens.analysis.costs import Figures
+from floplens.analysis.fit import Fit, Verdict, fit
+from floplens.config.options import Options
+from floplens.hardware.device import Device
+from floplens.protocol.measurement import Measurement
+from floplens.protocol.results import Result
+
+
+class Trial(NamedTuple):
+    """The model with one thing changed. Its figures are None if it failed."""
+
+    label: str
+    value: int | None
+    flops: int | None = None
+    peak_bytes: int | None = None
+    saved_bytes: int | None = None
+    forecast_s: float | None = None
+    verdict: Verdict | None = None
+    error: str | None = None
+
+
+@dataclass
+class Model:
+    result: Result
+    options: Options
+    target: Device
+    measurement: Measurement | None = None
+    largest_batch: int | None = None
+    remedies: Sequence[Trial] = ()
+    sweep: Sequence[Trial] = ()
+    wanted_advice: Mapping[str, bool] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.result.failure is None
+
+    @cached_property
+    def figures(self) -> Figures | None:
+        """After a failure, of what ran before it."""
+        trace = self.result.trace
+        return trace and Figures(trace, self.target, self.measurement)
+
+    @cached_property
+    def all_advice(self) -> list[Advice]:
+        return advise(self.figures) if self.figures and self.ok else []
+
+    def advice(self, wanted: Mapping[str, bool] | None = None) -> list[Advice]:
+        """`wanted` is the setting, if it has changed since the model was counted."""
+        wanted = self.wanted_advice if wanted is None else wanted
+        return [piece for piece in self.all_advice if wanted.get(piece.kind, True)]
+
+    @property
+    def input_shapes(self) -> list[list[int]]:
+        trace = self.result.trace
+        return [list(shape) for shape in trace.calls[0].inputs] if trace and trace.calls else []
+
+    @property
+    def fit(self) -> Fit | None:
+        return fit(self.figures.memory.peak_bytes, self.target) if self.figures and self.ok else None

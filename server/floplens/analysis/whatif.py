@@ -1,0 +1,98 @@
+"""Questions that take further traces: the largest batch that fits, what each remedy saves, and sweeps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from floplens.analysis.fit import room_for_tensors
+from floplens.analysis.model import Model, Trial
+from floplens.config.options import Options
+from floplens.protocol.results import Result
+from floplens.source.scenario import Scenario
+
+MAX_BATCH = 2**40
+MAX_BATCH_TRACES = 24
+
+Tracer = Callable[[Scenario, Options], Result]
+
+
+def _next_batch(peaks: Mapping[int, int], room: int, fits: int, too_large: int) -> int:
+    """Where a line through two known peaks meets the limit: the nearest two, or else the two around it."""
+    nearest = sorted(peaks, key=lambda size: abs(peaks[size] - room))[:2]
+    for a, b in ((nearest[0], nearest[-1]), (fits, too_large)):
+        if a in peaks and b in peaks and peaks[a] != peaks[b]:
+            size = int(a + (room - peaks[a]) * (b - a) / (peaks[b] - peaks[a]))
+            # While the optimizer's step sets the peak it hardly grows, and the line overshoots.
+            if fits <= size < min(too_large, 16 * fits + 16):
+                return size
+    return min(16 * fits, (fits + too_large) // 2)
+
+
+class WhatIf:
+    def __init__(self, model: Model, trace: Tracer) -> None:
+        """`model` must have run to its end."""
+        assert model.figures is not None
+        self.model = model
+        self.peak_bytes = model.figures.memory.peak_bytes
+        self._trace = trace
+
+    def _try(self, label: str, value: int | None, *variations: tuple[str, int], **changes: Any) -> Trial:
+        scenario, options = self.model.result.scenario, self.model.options._replace(**changes)
+        same = not changes and all(self.model.result.sizes.get(what) == size for what, size in variations)
+        other = (
+            self.model
+            if same
+            else Model(
+                self._trace(scenario._replace(variations=variations), options), options, self.model.target
+            )
+        )
+        if other.result.failure is not None:
+            return Trial(label, value, error=other.result.failure.message)
+        assert other.figures is not None and other.fit is not None
+        total, peak = other.figures.total, other.figures.memory.peak_bytes
+        return Trial(
+            label, value, total.flops, peak, self.peak_bytes - peak, total.forecast_s, other.fit.verdict
+        )
+
+    def largest_batch(self) -> int | None:
+        """Confirmed by traces at that batch and the next. 0 if none fits; None if a trace failed."""
+        batch, room = self.model.result.sizes.get("batch"), room_for_tensors(self.model.target)
+        if not batch:
+            return None
+        peaks = {batch: self.peak_bytes}
+        for _ in range(MAX_BATCH_TRACES):
+            fits = max((size for size, peak in peaks.items() if peak <= room), default=0)
+            too_large = min((size for size, peak in peaks.items() if peak > room), default=MAX_BATCH + 1)
+            if too_large == fits + 1:
+                return fits if fits < MAX_BATCH else None
+            size = min(max(_next_batch(peaks, room, fits, too_large), fits + 1), too_large - 1)
+            peak = self._try("", size, ("batch", size)).peak_bytes
+            if peak is None:
+                return None
+            peaks[size] = peak
+        return None
+
+    def remedies(self) -> list[Trial]:
+        options, batch = self.model.options, self.model.result.sizes.get("batch", 1)
+        trials = []
+        if options.precision in (None, "fp32", "tf32"):
+            trials.append(self._try("Mixed precision (amp-bf16)", None, precision="amp-bf16"))
+        if options.precision not in ("bf16", "fp16"):
+            trials.append(self._try("All in bf16", None, precision="bf16"))
+        if options.train:
+            trials.append(self._try("Checkpoint the repeated block", None, ("checkpoint", 1)))
+        if batch > 1:
+            trials.append(self._try(f"Batch {batch // 2}", batch // 2, ("batch", batch // 2)))
+        return trials
+
+    def sweep(self, axis: str, values: Sequence[int] = ()) -> list[Trial]:
+        """By default, around the present size. Raises ValueError if the input has no such axis."""
+        size = self.model.result.sizes.get(axis)
+        if size is None:
+            raise ValueError(f"the input of {self.model.result.name} has no {axis} to sweep")
+        if not values and axis == "resolution":
+            values = sorted(
+                {size, *(max(round(size * factor / 32), 1) * 32 for factor in (0.5, 0.75, 1.5, 2, 3))}
+            )
+        elif not values:
+            values = sorted({max(size * 2**power // 8, 1) for power in range(10 if size < 8 else 7)})
+        return [self._try(f"{axis} {value}", value, (axis, value)) for value in values]

@@ -1,0 +1,1 @@
+"""The public faces: Session, summary, formula and Report."""

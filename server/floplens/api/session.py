@@ -1,0 +1,185 @@
+"""Profiles source files from Python, with workers that stay warm from one call to the next."""
+
+import os
+import sys
+import threading
+import weakref
+from dataclasses import replace
+
+from floplens.analysis.model import Model
+from floplens.analysis.whatif import WhatIf
+from floplens.api.report import Report
+from floplens.config import settings as configuration
+from floplens.config import tasks
+from floplens.config.options import AXES, Options, choose
+from floplens.hardware import targets
+from floplens.pool.counts import Count, tracer
+from floplens.pool.engines import Engine, MeasuringFailed
+from floplens.pool.workers import Pool
+from floplens.protocol.results import Failure, Result
+from floplens.source import project, scenario, text
+from floplens.source.classes import Definition
+from floplens.source.outline import Outline, outline
+from floplens.source.relations import Relations
+from floplens.source.scenario import Scenario, Task
+
+
+def locate(source: str) -> str:
+    if os.path.isdir(source) and not os.path.isfile(os.path.join(source, "__init__.py")):
+        raise OSError(f"{source} is a folder; name one of its .py files")
+    if os.path.isfile(source):
+        return text.canonical(source)
+    is_name = all(part.isidentifier() for part in source.split(".")) and not source.endswith(".py")
+    path = project.find_module(source, [os.curdir, *sys.path]) if is_name else None
+    if path is None:
+        raise OSError(f"there is no {'module' if is_name else 'file'} {source}")
+    return path
+
+
+def _chosen(source: Outline, given: list[Task], model: str | None, inputs: str | None) -> list[Task]:
+    """The caller's model and input, with whichever half is missing taken from the file's own scenario."""
+    inputs = None if inputs is None else scenario.check_input(inputs)
+    if model is None:
+        return [(owner, own._replace(input=inputs)) for owner, own in given]
+    wanted = scenario.parse(model)
+    owner = wanted.model.partition("(")[0]
+    own = next((own for name, own in given if name == owner), None)
+    if own is not None and not wanted.is_built and wanted.input is None:
+        wanted = own
+    defined = owner in {definition.name for definition in (*source.classes, *source.factories)}
+    return [(owner if defined else "", wanted._replace(input=inputs if inputs is not None else wanted.input))]
+
+
+def _sweep(wanted: str) -> tuple[str, list[int]]:
+    axis, _, listed = wanted.partition("=")
+    values = listed.replace(",", " ").split()
+    if not all(value.isdecimal() and int(value) > 0 for value in values):
+        raise ValueError(f"the values of a sweep must be positive whole numbers, not {listed!r}")
+    return choose("sweep", axis, AXES), list(map(int, values))
+
+
+class Session:
+    """Use it in a `with` block, or call `close`."""
+
+    def __init__(self) -> None:
+        self._pool = Pool(sys.executable)
+        self._engine = Engine(self._pool)
+        self._lock = threading.Lock()
+        self._finalizer = weakref.finalize(self, Session._end, self._engine, self._pool)
+
+    @staticmethod
+    def _end(engine: Engine, pool: Pool) -> None:
+        engine.stop()
+        pool.close()
+
+    def close(self) -> None:
+        Session._end(self._engine, self._pool)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def profile(
+        self,
+        source: str | os.PathLike[str],
+        model: str | None = None,
+        input: str | None = None,
+        train: bool | None = None,
+        precision: str | None = None,
+        target: str | None = None,
+        measure: bool = False,
+        timeout_s: float | None = None,
+        *,
+        optimizer: str | None = None,
+        device: str | None = None,
+        largest_batch: bool = False,
+        remedies: bool = False,
+        sweep: str | None = None,
+    ) -> Report:
+        """The figures of the models in a `.py` file or an importable module.
+
+        What is left as None comes from the project's `[tool.floplens]`, or has its default. A failure in
+        the user's code is part of the report; a wrong argument or setting raises ValueError.
+
+        `largest_batch`, `remedies` and `sweep` each take further traces. `sweep` is "batch", "length" or
+        "resolution", with its values if you like: "batch=1,8,64".
+        """
+        name, swept = os.fspath(source), _sweep(sweep) if sweep else None
+        failure: Failure | None = None
+        try:
+            path = locate(name)
+        except OSError as error:
+            path, failure = os.path.abspath(name), Failure(str(error))
+        values = {
+            "train": train,
+            "precision": precision,
+            "target": target,
+            "timeout": timeout_s,
+            "optimizer": optimizer,
+            "device": device,
+        }
+        settings = configuration.apply(configuration.for_file(path), values)
+        if settings.mistakes:
+            raise ValueError("\n".join(map(str, settings.mistakes)))
+        with self._lock:
+            hardware = targets.resolve(settings.target, settings.devices, self._engine.calibrate)
+            options = settings.options(hardware.gpu)
+            try:
+                if failure is None:
+                    read = outline(path, text.read(path), {})
+                    results, classes = self._count(read, settings, options, model, input)
+            except SyntaxError as error:
+                failure = Failure(f"SyntaxError: {error.msg}", path, error.lineno)
+            except OSError as error:
+                failure = Failure(str(error), path)
+            if failure is not None:
+                stem = os.path.splitext(os.path.basename(name))[0]
+                unloaded = Result(
+                    (model or stem).partition("(")[0], "", Scenario(model or stem, input), failure
+                )
+                return Report([Model(unloaded, options, hardware)])
+            models = [Model(result, options, hardware, wanted_advice=settings.advice) for result in results]
+            for each in models if largest_batch or remedies or swept else ():
+                if each.ok:
+                    asking = WhatIf(each, tracer(self._pool, read, {}))
+                    each.largest_batch = asking.largest_batch() if largest_batch else None
+                    each.remedies = asking.remedies() if remedies else ()
+                    each.sweep = asking.sweep(*swept) if swept else ()
+            if measure:
+                where = settings.device or ("cpu" if settings.target == "cpu" else None)
+                models = [self._measured(read, each, where) if each.ok else each for each in models]
+        return Report(models, classes)
+
+    def _count(
+        self,
+        source: Outline,
+        settings: configuration.Settings,
+        options: Options,
+        model: str | None,
+        inputs: str | None,
+    ) -> tuple[list[Result], list[Definition]]:
+        source, given = tasks.given(source, settings)
+        path = source.home.path
+        mistaken = [
+            Result("scenario", "", Scenario("scenario", line=line), Failure(message, path, line))
+            for line, message in source.comments.problems
+        ]
+        if model is None and inputs is not None and not given:
+            tree = text.parse(source.text, path)
+            given = [(name, Scenario(name)) for name in Relations(tree, source.classes).roots()]
+        chosen = given if model is None and inputs is None else _chosen(source, given, model, inputs)
+        if not chosen and not source.classes:
+            return mistaken, []
+        count = Count(source, options, chosen, discover=model is None and inputs is None).run(self._pool)
+        classes = [definition for definition in source.classes if definition.name not in count.not_models]
+        return count.results[:1] if model is not None else count.results + mistaken, classes
+
+    def _measured(self, source: Outline, model: Model, device: str | None) -> Model:
+        try:
+            return replace(
+                model, measurement=self._engine.measure(source.home, {}, model.result, model.options, device)
+            )
+        except MeasuringFailed as error:
+            return replace(model, result=model.result._replace(failure=error.failure))

@@ -1,0 +1,67 @@
+"""The difference between two reports, as Markdown."""
+
+from collections.abc import Iterator, Sequence
+
+from floplens.compare.changes import FIGURES, Comparison, show
+from floplens.render import units
+from floplens.render.exports.markup import code, table
+
+MOST_CHANGES = 30
+
+
+def _signed(amount: int, shown: str) -> str:
+    return ("+" if amount > 0 else "−") + shown if amount else ""
+
+
+def _comparison(comparison: Comparison, earlier: str, breaches: Sequence[str]) -> Iterator[str]:
+    before, after = comparison.before, comparison.after
+    yield f"### {code(after.name)}"
+    yield from (f"**Over budget:** {code(breach)}" for breach in breaches)
+    if comparison.obstacle:
+        yield f"Not compared with {code(earlier)}: {code(comparison.obstacle)}"
+    if after.error is not None:
+        return
+    yield (
+        ", ".join(f"{name} {code(value)}" for name, value in after.premises.items()).replace("i", "I", 1)
+        + "."
+    )
+    sides = [after] if before is None or comparison.obstacle else [before, after]
+    rows = [
+        [
+            title,
+            *(show(figure, side.totals[figure]).replace("~", r"\~") for side in sides),
+            comparison.growth(figure).replace("<", r"\<"),
+        ]
+        for figure, title in FIGURES.items()
+    ]
+    yield table(["", *[code(earlier)][: len(sides) - 1], "Now", "Change"], rows)
+    if sides[0].model != after.model:
+        yield f"It was built as {code(sides[0].model)}, and is now {code(after.model)}."
+    if uncounted := sorted({name for side in sides for name in side.uncounted}):
+        yield f"These are lower bounds: there is no formula for {code(', '.join(uncounted))}."
+    if changes := comparison.changes:
+        rows = [
+            [
+                code(change.label) + f" ×{change.times}" * (change.times > 1),
+                change.status,
+                code(change.description),
+                _signed(change.params, units.count(abs(change.params))),
+                _signed(change.flops, units.brief(abs(change.flops))),
+            ]
+            for change in changes[:MOST_CHANGES]
+        ]
+        yield table(["Layer", "", "", "Params", "FLOPs"], rows, left=3)
+        if len(changes) > MOST_CHANGES:
+            yield f"And {len(changes) - MOST_CHANGES} smaller changes."
+    elif not comparison.obstacle:
+        yield "No layer has changed."
+
+
+def difference(comparisons: Sequence[Comparison], earlier: str, breaches: Sequence[Sequence[str]]) -> str:
+    """`earlier` names the earlier side, and `breaches` are each comparison's."""
+    parts = [
+        part
+        for comparison, own in zip(comparisons, breaches, strict=True)
+        for part in _comparison(comparison, earlier, own)
+    ]
+    return "\n\n".join(parts or ["No nn.Module class is defined here."]) + "\n"

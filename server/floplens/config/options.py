@@ -1,0 +1,49 @@
+"""How a model is to be run."""
+
+import difflib
+from collections.abc import Collection
+from typing import NamedTuple
+
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp-bf16", "amp-fp16")
+OPTIMIZERS = ("adamw", "adam", "sgd", "sgd-momentum", "none")
+AXES = ("batch", "length", "resolution")
+ADVICE = "fused-attention bias-before-norm unused-parameters plain-list synchronisation tensor-cores".split()
+DEFAULT_TIMEOUT_S = 30.0
+
+
+class Gpu(NamedTuple):
+    """What code can learn about the GPU that it runs on."""
+
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+    units: int = 0
+    """Multiprocessors."""
+    platform: str = "cuda"
+    """Or "rocm", or "mps"."""
+
+
+class Options(NamedTuple):
+    train: bool = False
+    precision: str | None = None
+    """None leaves the types as the code has them."""
+    optimizer: str = "adamw"
+    gpu: Gpu | None = None
+    """None for a machine without one."""
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    guard: bool = True
+
+    @property
+    def step(self) -> tuple[object, ...]:
+        """What runs, wherever it does."""
+        return self.train, self.precision, self.optimizer
+
+
+def choose(what: str, given: object, names: Collection[str]) -> str:
+    """The name that the user means, whatever its letter case, or an error that offers the nearest ones."""
+    wanted = str(given).strip().lower()
+    if wanted in names:
+        return wanted
+    nearest = difflib.get_close_matches(wanted, names, n=3, cutoff=0.5)
+    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Choose from {', '.join(names)}."
+    raise ValueError(f"unknown {what} {given!r}. {advice}")

@@ -1,0 +1,1 @@
+"""The records that pass between the host, its workers and the editor."""

@@ -1,0 +1,281 @@
+"""What the server says beyond plain LSP. Lines count from 0.
+
+`scripts/write_protocol.py` turns this file into `extension/src/protocol.ts`, which the panel shares.
+"""
+
+from typing import Any, Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+Verdict = Literal["fits", "marginal", "does not fit"]
+Axis = Literal["batch", "length", "resolution"]
+Origin = Literal["given", "found", "guessed"]
+Phase = Literal["forward", "backward", "optimizer"]
+ChangeStatus = Literal["added", "removed", "changed"]
+
+
+class FileLine(TypedDict):
+    uri: str
+    line: int
+
+
+class Cost(TypedDict):
+    params: int
+    trainable_params: int
+    macs: int
+    flops: int
+    madds: int
+    bytes_read: int
+    bytes_written: int
+    dmas: int
+    output_bytes: int
+    forecast_s: float | None
+    measured_s: float | None
+
+
+class Layer(TypedDict):
+    path: str
+    name: str
+    description: str
+    parent: int
+    """An index into the view's layers, which are listed depth first; -1 for the root."""
+    calls: int
+    cost: Cost
+    shape: str
+    place: FileLine | None
+    repeat: int
+    """n on the first of n identical siblings, 0 on the rest of them, otherwise 1."""
+    earlier_flops: NotRequired[int | None]
+    """In the baseline; null if it is new, and absent if there is no baseline."""
+
+
+class LineCosts(TypedDict):
+    place: FileLine
+    text: str
+    calls: int
+    cost: Cost
+    own: Cost
+    """The cost without that of the user's lines beneath it."""
+
+
+class Moment(TypedDict):
+    row: int
+    bytes: int
+    phase: Phase
+    place: FileLine | None
+
+
+class Memory(TypedDict):
+    peak_bytes: int
+    weights_bytes: int
+    inputs_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    temporaries_bytes: int
+    place: FileLine | None
+    timeline: list[Moment]
+
+
+class Target(TypedDict):
+    name: str
+    label: str
+
+
+class TargetLimits(Target):
+    peak_flops: float
+    """Each second, at the model's main precision."""
+    bandwidth: float
+    memory_bytes: int
+
+
+class Remark(TypedDict):
+    message: str
+    place: FileLine | None
+
+
+class Scenario(TypedDict):
+    model: str
+    input: str
+    origin: Origin
+
+
+class ShownScenario(Scenario):
+    shapes: str
+
+
+class Change(TypedDict):
+    """`params` and `flops` are what the `times` layers that it stands for have gained together."""
+
+    status: ChangeStatus
+    label: str
+    description: str
+    times: int
+    params: int
+    flops: int
+    place: FileLine | None
+
+
+class Growth(TypedDict):
+    """Such as "+3.1%"; empty where nothing has changed."""
+
+    params: str
+    flops: str
+    macs: str
+    peak: str
+    time: str
+
+
+class Baseline(TypedDict):
+    label: str
+    obstacle: str | None
+    """Why the two cannot be compared."""
+    growth: Growth
+    changes: list[Change]
+
+
+class ModelName(TypedDict):
+    name: str
+    line: int
+
+
+class Fit(TypedDict):
+    verdict: Verdict
+    text: str
+
+
+class Measurement(TypedDict):
+    device: str
+    runs: int
+    spread_s: float
+    stale: bool
+    final: bool
+    notes: list[str]
+
+
+class View(TypedDict):
+    uri: str
+    name: str
+    models: list[ModelName]
+    stale: bool
+    status: Literal["ok", "error"]
+    error: Remark | None
+    scenario: ShownScenario
+    train: bool
+    precision: str | None
+    optimizer: str
+    target: TargetLimits | None
+    total: Cost
+    uncounted: list[str]
+    assumptions: list[Remark]
+    advice: list[Remark]
+    baseline: Baseline | None
+    pinned: bool
+    layers: list[Layer]
+    lines: list[LineCosts]
+    memory: Memory | None
+    fit: Fit | None
+    measurement: Measurement | None
+
+
+class ModelRef(TypedDict):
+    """The named model, else the one at the line, else the file's main one."""
+
+    uri: str
+    name: NotRequired[str]
+    line: NotRequired[int]
+
+
+class ClassRef(TypedDict):
+    uri: str
+    name: str
+
+
+class Choice(TypedDict):
+    label: str
+    detail: str
+    model: str
+    input: str | None
+
+
+class Comment(TypedDict):
+    """A whole line, to insert at `line`."""
+
+    line: int
+    text: str
+
+
+class Scenarios(TypedDict):
+    current: Scenario | None
+    choices: list[Choice]
+    comment: Comment
+
+
+class NewScenario(ClassRef):
+    model: NotRequired[str]
+    input: NotRequired[str]
+
+
+class Trial(TypedDict):
+    """The model traced with one thing changed. Its figures are null if it failed."""
+
+    label: str
+    value: int | None
+    """The size along a sweep's axis."""
+    peak_bytes: int | None
+    saved_bytes: int | None
+    forecast_s: float | None
+    verdict: Verdict | None
+    error: str | None
+
+
+class Outcome(TypedDict):
+    error: str | None
+
+
+class Remedies(Outcome):
+    remedies: list[Trial]
+
+
+class SweepAlong(ModelRef):
+    axis: Axis
+
+
+class Sweep(Outcome):
+    points: list[Trial]
+
+
+class ExportTo(ModelRef):
+    path: str
+
+
+class Pin(TypedDict):
+    uri: str
+    pinned: bool
+
+
+class Progress(TypedDict):
+    uri: str
+    message: str
+    fraction: float | None
+
+
+class Status(TypedDict):
+    busy: bool
+    message: str
+    problem: str | None
+
+
+REQUESTS: dict[str, tuple[Any, Any]] = {
+    "floplens/view": (ModelRef, View | None),
+    "floplens/measure": (ModelRef, Outcome),
+    "floplens/count": (ModelRef, None),
+    "floplens/scenarios": (ClassRef, Scenarios | None),
+    "floplens/setScenario": (NewScenario, Outcome),
+    "floplens/remedies": (ModelRef, Remedies),
+    "floplens/sweep": (SweepAlong, Sweep),
+    "floplens/export": (ExportTo, Outcome),
+    "floplens/pin": (Pin, Outcome),
+    "floplens/targets": (object, list[Target]),
+}
+"""Each request's parameters and result."""

@@ -1,0 +1,119 @@
+"""A report as rich tables. The user's words go in as `Text`, so that none is read as markup."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+from rich import box
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from floplens.analysis.costs import Figures
+from floplens.analysis.model import Model, Trial
+from floplens.render import units, wording
+from floplens.render.wording import place
+
+EMPHASISED_SHARE = 0.1
+WIDE = 100
+_ONLY_WHEN_WIDE = ("MACs", "Traffic")
+
+
+def plain(words: object, style: str = "") -> Text:
+    return Text(wording.printable(words), style)
+
+
+@dataclass
+class _Layers:
+    model: Model
+    figures: Figures
+    depth: int | None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Table]:
+        figures, (first, *rest) = self.figures, wording.headings(self.model)
+        shown = [options.max_width >= WIDE or heading not in _ONLY_WHEN_WIDE for heading in rest]
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for heading in (first, rest[0]):
+            table.add_column(heading, overflow="fold")
+        for heading in compress(rest[1:], shown[1:]):
+            table.add_column(plain(heading), justify="right", no_wrap=True)
+        for row, name, description, repeats, cells in wording.layers(self.model, figures, self.depth):
+            label = plain("  " * max(row.depth - 1, 0) + name)
+            label.append_text(plain(" " * bool(row.depth) + description, "dim" if row.depth else "bold"))
+            label.append(repeats, "cyan")
+            is_leaf = not figures.trace.layers[row.layer].children
+            costly = is_leaf and row.cost.flops * row.repeat >= EMPHASISED_SHARE * figures.total.flops > 0
+            styles = ("bold yellow" if costly and heading == "Share" else "" for heading in rest)
+            table.add_row(label, *compress(map(Text, cells, styles), shown))
+        yield table
+
+
+def _footer(model: Model, figures: Figures) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in wording.totals(model, figures):
+        grid.add_row(name, plain(value))
+    for name, value in wording.remarks(model, figures):
+        grid.add_row(Text(name, "yellow"), plain(value))
+    return grid
+
+
+def _trials(heading: str, trials: Sequence[Trial], model: Model) -> Table:
+    table = Table(heading, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    saves = heading == "Remedy"
+    for title in ("FLOPs", f"On {model.target.label}", "Peak", "Saves" * saves):
+        table.add_column(plain(title), justify="right", no_wrap=True)
+    table.add_column("Fit", overflow="fold")
+    for label, _, flops, peak, saved, seconds, verdict, error in trials:
+        if flops is None or peak is None or saved is None or seconds is None:
+            table.add_row(label, "", "", "", "", plain(error, "dim"))
+        else:
+            figures = (
+                units.brief(flops),
+                f"~{units.duration(seconds)}",
+                units.size(peak),
+            )
+            table.add_row(label, *figures, units.size(saved) if saves else "", verdict)
+    return table
+
+
+def _model(model: Model, depth: int | None) -> Iterator[RenderableType]:
+    result = model.result
+    yield Text.assemble(plain(result.name, "bold"), f"  {wording.mode(model)}")
+    yield Text.assemble(plain(result.scenario.expression(), "cyan"), (f"  ({result.scenario.origin})", "dim"))
+    if failure := result.failure:
+        yield Text.assemble(
+            ("No figures: " if failure.ours else "Error: ", "bold red"),
+            plain(wording.failure(model)),
+        )
+        yield from (plain(f"  {place(file, line)}: {note}", "dim") for file, line, note in failure.related)
+        if failure.ours:
+            yield plain("The scenario is our own guess. Correct it in a comment above the class:", "dim")
+            yield from (plain(f"  {line}") for line in result.scenario.comment_lines())
+    elif model.figures is not None:
+        yield from ("", _Layers(model, model.figures, depth), "", _footer(model, model.figures))
+        for heading, trials in (("Remedy", model.remedies), ("Sweep", model.sweep)):
+            yield from ("", _trials(heading, trials, model)) if trials else ()
+
+
+def render(models: Sequence[Model], depth: int | None) -> RenderableType:
+    parts = [part for at, model in enumerate(models) for part in (*[""] * bool(at), *_model(model, depth))]
+    return Group(*parts) if parts else Text("No nn.Module class is defined here.")
+
+
+def console(**options: Any) -> Console:
+    """As wide as the terminal; in a pipe or a notebook, wide enough not to wrap."""
+    made = Console(highlight=False, **options)
+    if not made.is_terminal and "COLUMNS" not in os.environ:
+        made.width = 160
+    return made
+
+
+def as_text(report: RenderableType) -> str:
+    quiet = console(color_system=None, force_terminal=False, force_jupyter=False)
+    with quiet.capture() as captured:
+        quiet.print(report)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

@@ -1,0 +1,183 @@
+"""What every table of a model says, as plain text: its layers, its totals and the remarks on them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from floplens.analysis import tree
+from floplens.analysis.costs import Cost, Figures
+from floplens.analysis.memory import Memory
+from floplens.analysis.model import Model
+from floplens.protocol.trace import INPUT, PHASES, rounded
+from floplens.render import advice, units
+
+MOST_ROWS = 60
+"""Without a depth, a table goes as deep as it can within this many rows."""
+
+Fact = tuple[str, str]
+
+
+class LayerRow(NamedTuple):
+    row: tree.Row
+    name: str
+    description: str
+    repeats: str
+    cells: Sequence[str]
+    """Under the headings after the first."""
+
+
+def printable(words: object) -> str:
+    """Without the control characters by which a name could command a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else "�" for c in str(words))
+
+
+def place(file: str | None, line: int | None, base: str | None = None) -> str:
+    if file is None:
+        return ""
+    name = file.rpartition(f"-packages{os.sep}")[2].removeprefix((base or os.getcwd()) + os.sep)
+    return f"{name}:{line}" if line else name
+
+
+def mode(model: Model) -> str:
+    options = model.options
+    step = f"training step with {options.optimizer}" if options.train else "inference"
+    return ", ".join(filter(None, [step, options.precision]))
+
+
+def headings(model: Model) -> list[str]:
+    timed = "Measured" if model.measurement else f"On {model.target.label}"
+    return ["Layer", "Output", "Params", "MACs", "FLOPs", "Share", "Traffic", timed]
+
+
+def _visible(rows: Sequence[tree.Row], depth: int | None) -> list[tree.Row]:
+    folded: set[int] = set()
+    for at, row in enumerate(rows):
+        if row.repeat == 0 or row.parent in folded:
+            folded.add(at)
+    shown = [row for at, row in enumerate(rows) if at not in folded]
+    if depth is None:
+        depths = range(1, max(row.depth for row in shown) + 1)
+        depth = max((d for d in depths if sum(row.depth <= d for row in shown) <= MOST_ROWS), default=1)
+    return [row for row in shown if row.depth <= depth]
+
+
+def layers(model: Model, figures: Figures, depth: int | None) -> Iterator[LayerRow]:
+    """With repeats folded."""
+    rows, all_layers = tree.rows(figures), figures.trace.layers
+    for row in _visible(rows, depth):
+        layer, cost = all_layers[row.layer], row.cost
+        above = all_layers[rows[row.parent].layer].path if row.parent >= 0 else ""
+        time = cost.measured_s if model.measurement else cost.forecast_s
+        counts = ["≥" * bool(cost.uncounted) + units.brief(n) for n in (cost.macs, cost.flops)]
+        yield LayerRow(
+            row,
+            layer.path.removeprefix(above).lstrip("."),
+            layer.description,
+            f" ×{row.repeat}" * (row.repeat > 1) + f" ({row.calls} calls)" * (row.calls > 1),
+            [
+                units.shapes(row.shapes, 1),
+                *("" if figure == "0" else figure for figure in (units.count(cost.params), *counts)),
+                units.share(cost.flops, figures.total.flops) if cost.flops else "",
+                units.size(cost.bytes_read + cost.bytes_written) if cost.bytes_written else "",
+                "~" * (not model.measurement) + units.duration(time) if time else "",
+            ],
+        )
+
+
+def _sizes(figures: Figures, total: Cost) -> Iterator[Fact]:
+    trace = figures.trace
+    leaves = [call for call in trace.calls if not trace.layers[call.layer].children and not call.recomputed]
+    outputs = sum(call.output_elements for call in leaves), sum(call.output_bytes for call in leaves)
+    buffers = (
+        sum(layer.buffer_elements for layer in trace.layers),
+        sum(layer.buffer_bytes for layer in trace.layers),
+    )
+    for name, (elements, nbytes) in {
+        "Input": (
+            trace.input_elements,
+            sum(rounded(each.nbytes) for each in trace.allocations if each.role == INPUT),
+        ),
+        "Layer outputs": outputs,
+        "Weights": (total.params, total.weight_bytes),
+        **({"Buffers": buffers} if buffers[0] else {}),
+    }.items():
+        yield name, f"{elements:,} elements, {units.size(nbytes)}"
+
+
+def memory_parts(memory: Memory, separator: str) -> str:
+    parts = separator.join(
+        f"{part} {units.size(nbytes)}" for part, nbytes in memory.parts().items() if nbytes
+    )
+    offloads = memory.host_peak_bytes >= max(2**20, 0.01 * memory.peak_bytes)
+    return parts + f". The host holds up to {units.size(memory.host_peak_bytes)} more" * offloads
+
+
+def fit(model: Model) -> str:
+    if model.figures is None or model.fit is None:
+        return ""
+    verdict, peak = model.fit, model.figures.memory.peak_bytes
+    parts = [f"peak {units.size(peak)}", f"{units.size(verdict.reserve_bytes)} for the allocator"]
+    parts += [f"{units.size(verdict.context_bytes)} for the context"] * bool(verdict.context_bytes)
+    largest = model.largest_batch
+    batch = {None: "", 0: ". No batch fits"}.get(largest, f". The largest batch that fits is {largest}")
+    room = f"of {units.size(verdict.capacity_bytes)}"
+    return f"{verdict.verdict.capitalize()} on {model.target.label}: {' + '.join(parts)}, {room}{batch}"
+
+
+def totals(model: Model, figures: Figures, base: str | None = None) -> list[Fact]:
+    total, memory = figures.total, figures.memory
+    bound = "at least " * bool(total.uncounted)
+    counts = ((total.flops, "FLOPs"), (total.macs, "MACs"), (total.madds, "MAdds"))
+    line = figures.trace.line_of(memory.site)
+    forecast = f"~{units.duration(total.forecast_s)} on {model.target.label}, bound by {total.bound}"
+    if model.options.train:
+        forecast += (
+            f" (backward ~{units.duration(total.backward_s)}, optimizer ~{units.duration(total.optimizer_s)})"
+        )
+    rows = [
+        (
+            "Parameters",
+            f"{total.params:,} ({total.trainable_params:,} trainable, "
+            f"{total.params - total.trainable_params:,} not)",
+        ),
+        *_sizes(figures, total),
+        ("Arithmetic", bound + ", ".join(units.quantity(*count) for count in counts)),
+        (
+            "Traffic",
+            f"{bound}{units.size(total.bytes_read)} read, {units.size(total.bytes_written)} written, "
+            f"{units.quantity(total.dmas, 'DMAs')}",
+        ),
+        (
+            "Peak memory",
+            f"{units.size(memory.peak_bytes)} in {PHASES[memory.phase]}"
+            f"{f' at {place(*line, base)}' if line else ''}: {memory_parts(memory, ', ')}",
+        ),
+        ("Fit", fit(model)),
+        ("Forecast", forecast),
+    ]
+    if measured := model.measurement:
+        runs = (
+            f"± {units.duration(measured.spread_s)} on {measured.device}, the median of {measured.runs} runs"
+        )
+        rows += [
+            ("Measured", f"{units.duration(measured.total_s)} {runs}"),
+            *(("", note) for note in measured.notes),
+        ]
+    return rows
+
+
+def remarks(model: Model, figures: Figures, base: str | None = None) -> Iterator[Fact]:
+    for where, message in figures.assumptions:
+        yield "Assumed", f"{place(*where, base)}: {message}" if where else message
+    for line in figures.sites_by_line if figures.uncounted else ():
+        if figures.own_of_line(line).uncounted:
+            yield "Uncounted", f"{place(*line, base)}: {', '.join(figures.of_line(line).uncounted)}"
+    if figures.uncounted:
+        yield "Uncounted", f"{', '.join(figures.uncounted)}: no formula. See floplens.formula"
+    for piece in model.advice():
+        yield "Advice", f"{place(*piece.line, base)}: {advice.message(piece, model)} ({piece.kind})"
+
+
+def failure(model: Model, base: str | None = None) -> str:
+    failed = model.result.failure
+    return ": ".join(filter(None, [place(failed.file, failed.line, base), failed.message])) if failed else ""

@@ -1,0 +1,216 @@
+"""`torch.cuda` and `torch.accelerator`, as the target's GPU would answer them."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import accumulate, count
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from floplens.config.options import Gpu
+from floplens.protocol.trace import DEVICE, rounded
+from floplens.worker.tracing.simulation import Simulation, current
+
+FIRST_GPU = torch.device("cuda", 0)
+_NO_GPU = Gpu("GPU", 80 * 2**30, (8, 0), 108)
+"""For code that asks about a GPU though the target has none."""
+_stream_numbers = count(1)
+
+
+def running() -> Simulation:
+    assert current.simulation is not None
+    return current.simulation
+
+
+def is_available(original: Any, *args: Any, **kwargs: Any) -> bool:
+    simulation = running()
+    simulation.asked_for_gpu = True
+    return simulation.shows_gpu
+
+
+def device_count(original: Any) -> int:
+    return int(is_available(original))
+
+
+def accelerator(original: Any, *args: Any, **kwargs: Any) -> torch.device | None:
+    return torch.device("cuda") if is_available(original) else None
+
+
+def accelerator_or_cpu(original: Any, *args: Any) -> torch.device:
+    return accelerator(original) or torch.device("cpu")
+
+
+def lacks_autocast(original: Any) -> bool:
+    return running().gpu is None
+
+
+def has_bfloat16(original: Any, including_emulation: bool = True) -> bool:
+    return including_emulation or (running().gpu or _NO_GPU).capability >= (8, 0)
+
+
+def properties(original: Any, device: Any = None) -> SimpleNamespace:
+    gpu = running().gpu or _NO_GPU
+    return SimpleNamespace(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.memory_bytes,
+        multi_processor_count=gpu.units or _NO_GPU.units,
+        warp_size=64 if gpu.platform == "rocm" else 32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName=gpu.name,
+    )
+
+
+# Memory
+
+
+def _allocated_bytes() -> tuple[int, int]:
+    """Now, and at the peak of the run so far."""
+    simulation = running()
+    if simulation.recording is None:
+        now = sum(rounded(each.nbytes) for each in simulation.storages.live.values() if each.memory == DEVICE)
+        return now, now
+    changes = [0] * (len(simulation.recording.rows) + 2)
+    for each in simulation.recording.allocations:
+        if each.memory == DEVICE:
+            changes[max(each.start, 0)] += rounded(each.nbytes)
+            changes[min(each.end, len(changes) - 1)] -= rounded(each.nbytes)
+    *earlier, now, _ = accumulate(changes)
+    return now, max([now, *earlier])
+
+
+def memory_stats(original: Any, *args: Any, **kwargs: Any) -> dict[str, int]:
+    """The allocator is taken to reserve no more than it hands out."""
+    figures = dict(zip(("current", "peak"), _allocated_bytes(), strict=True))
+    kinds = ("allocated", "reserved", "active", "requested")
+    return defaultdict(int, {f"{kind}_bytes.all.{when}": n for kind in kinds for when, n in figures.items()})
+
+
+def free_and_total(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    total = (running().gpu or _NO_GPU).memory_bytes
+    return max(total - _allocated_bytes()[0], 0), total
+
+
+# Random numbers
+
+
+def seed(original: Any, value: int) -> torch.Generator:
+    return running().generator.manual_seed(int(value))
+
+
+def rng_state(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return running().generator.get_state()
+
+
+def generator(original: Any, device: Any = "cpu") -> Any:
+    return original()
+
+
+# Streams and events
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recording: object = None
+        self._row = -1
+
+    def record(self, stream: "Stream | None" = None) -> None:
+        self._recording = recording = running().recording
+        if recording is not None:
+            self._row = recording.last_row_on(recording.stream if stream is None else stream.number())
+
+    def hold(self, stream: int) -> None:
+        if (recording := running().recording) is not None and recording is self._recording:
+            recording.wait_for(self._row, stream)
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        self.hold((stream or current_stream(None)).number())
+
+    def synchronize(self) -> None:
+        self.hold(-1)
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "Event") -> float:
+        running().assume("The time between two events was taken to be 1 ms.")
+        return 1.0
+
+
+class Stream:
+    device, device_index, device_type, priority = FIRST_GPU, 0, 1, 0
+
+    def __init__(self, stream_id: int) -> None:
+        self.stream_id = self.cuda_stream = stream_id
+        self._entered: list[Stream] = []
+
+    def number(self) -> int:
+        """In the events of the run under way, where streams count from 0 in the order of their use."""
+        streams = running().streams
+        return streams.setdefault(self.stream_id, len(streams))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and other.stream_id == self.stream_id
+
+    def __hash__(self) -> int:
+        return self.stream_id
+
+    def __enter__(self) -> "Stream":
+        self._entered.append(current_stream(None))
+        set_stream(None, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        set_stream(None, self._entered.pop())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        stream.record_event().wait(self)
+
+    def synchronize(self) -> None:
+        self.record_event().synchronize()
+
+    def query(self) -> bool:
+        return True
+
+
+def new_event(original: Any, *args: Any, **kwargs: Any) -> Event:
+    return Event()
+
+
+def new_stream(original: Any, *args: Any, **kwargs: Any) -> Stream:
+    return Stream(next(_stream_numbers))
+
+
+def default_stream(original: Any, *args: Any, **kwargs: Any) -> Stream:
+    return Stream(0)
+
+
+def current_stream(original: Any, *args: Any, **kwargs: Any) -> Stream:
+    simulation = running()
+    number = simulation.recording.stream if simulation.recording else 0
+    return Stream(list(simulation.streams)[number])
+
+
+def set_stream(original: Any, stream: Stream | None) -> None:
+    if stream is not None and (recording := running().recording) is not None:
+        recording.stream = stream.number()
+
+
+def stream_region(original: Any, stream: Stream | None) -> Any:
+    return ExitStack() if stream is None else stream
+
+
+def synchronize(original: Any, *args: Any, **kwargs: Any) -> None:
+    for stream_id in list(running().streams):
+        Stream(stream_id).synchronize()

@@ -1,0 +1,177 @@
+"""Every patch of torch and of other libraries, with its reason.
+
+A patch acts only on a thread that is in a simulation. A worker's process is ours alone, so there those of
+`OFFLINE` and `EAGER` also act while a library is being imported.
+"""
+
+import concurrent.futures.thread  # noqa: F401
+import multiprocessing.pool  # noqa: F401  (a patch reaches only what has been imported)
+
+import torch.utils._device
+import torch.utils.checkpoint
+import torch.utils.model_zoo  # noqa: F401
+
+from floplens.worker.machine import (
+    attention,
+    autocast,
+    collectives,
+    cuda,
+    devices,
+    kernels,
+    modes,
+    offline,
+    threads,
+    triton,
+    watching,
+    wrappers,
+)
+from floplens.worker.machine.patching import Patch, returning
+from floplens.worker.tracing import initialisers
+
+_CUDA = "torch.cuda torch.cuda.memory torch.accelerator torch.accelerator.memory"
+_GROUPS = "torch.distributed torch.distributed.distributed_c10d torch.distributed.device_mesh"
+_SDPA = "torch.backends.cuda torch.nested._internal.sdpa torch.nn.attention.bias"
+_FLEX = "torch.nn.attention.flex_attention"
+_LEGACY = " ".join(
+    f"{name}Tensor" for name in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+)
+_NOTHING = returning(None)
+
+# fmt: off
+GPU = [
+    Patch("torch.cuda torch.backends.cudnn", "is_available", cuda.is_available,
+          "The target has a GPU, or none"),
+    Patch("torch.cuda", "device_count", cuda.device_count, "It has one"),
+    Patch("torch.accelerator", "current_accelerator", cuda.accelerator, "The accelerator is CUDA"),
+    Patch("torch._C", "_get_accelerator", cuda.accelerator_or_cpu, "FSDP asks this way"),
+    Patch(_CUDA, """current_device current_device_index current_device_idx _exchange_device
+          _maybe_exchange_device""", returning(0), "It is the first"),
+    Patch("torch.cuda", "get_device_properties", cuda.properties, "Name and capability follow from these"),
+    Patch("torch.cuda", "is_bf16_supported", cuda.has_bfloat16, "Autocast asks, whatever the code was told"),
+    Patch("torch.cuda.amp.common", "amp_definitely_not_available", cuda.lacks_autocast, "Likewise"),
+    Patch(_CUDA, "memory_stats", cuda.memory_stats, "`memory_allocated` and its kin follow from these"),
+    Patch(_CUDA, "mem_get_info get_memory_info", cuda.free_and_total, "They ask the driver"),
+    Patch(_CUDA, """_lazy_init set_device set_device_index set_device_idx empty_cache reset_peak_memory_stats
+          reset_accumulated_memory_stats set_per_process_memory_fraction is_current_stream_capturing
+          manual_seed manual_seed_all set_rng_state set_rng_state_all device_index.__enter__
+          device_index.__exit__""", _NOTHING, "They would wake the driver, and change no figure"),
+    Patch("torch.cuda.nvtx", "range_push range_pop mark", _NOTHING, "Only a build for CUDA has them"),
+    Patch("torch.cuda", "get_rng_state", cuda.rng_state, "Checkpoints ask for it"),
+    Patch("torch", "Generator", cuda.generator, "One for CUDA would wake the driver"),
+    Patch("torch torch.cuda", "Stream", cuda.new_stream, "Streams and their waits are events of the run"),
+    Patch("torch torch.cuda", "Event", cuda.new_event, "Likewise"),
+    Patch(_CUDA, "current_stream", cuda.current_stream, "Likewise"),
+    Patch(_CUDA, "default_stream", cuda.default_stream, "Likewise"),
+    Patch(_CUDA, "set_stream", cuda.set_stream, "Likewise"),
+    Patch(_CUDA, "stream", cuda.stream_region, "Likewise"),
+    Patch(_CUDA, "synchronize", cuda.synchronize, "Likewise"),
+    Patch("torch.cuda", _LEGACY, devices.legacy_tensor, "No function mode sees the legacy constructors"),
+    Patch("torch", "set_default_tensor_type", devices.default_tensor_type, "It names a device too"),
+]
+"""The target's GPU, or its lack of one."""
+
+TRACING = [
+    Patch("torch.backends.mps torch.mps torch.xpu", "is_available", returning(False),
+          "The target is not here"),
+    Patch("torch.nn", "Module._call_impl", watching.call_layer, "A hook would change the layer"),
+    Patch("torch.nn", "Module.__init__", watching.build_layer,
+          "A layer's figures go on the line that builds it"),
+    Patch("torch.utils.checkpoint", "_CheckpointFrame.__init__ CheckpointFunction.forward", watching.checkpoint,
+          "A recomputation belongs to the layer and line of its first run"),
+    Patch("torch.utils._device", "DeviceContext.__enter__", devices.enter_default_device,
+          "Its mode would put a device into calls after ours has seen them"),
+    Patch("torch.utils._device", "DeviceContext.__exit__", devices.leave_default_device, "Likewise"),
+    Patch("torch", "get_default_device", devices.default_device, "It looks for that mode"),
+    Patch("torch", "Tensor._make_wrapper_subclass", devices.wrapper_subclass,
+          "No function mode sees its device"),
+    Patch("torch", "UntypedStorage.resize_", devices.resize_storage, "FSDP frees and regrows storages"),
+    Patch("torch", "UntypedStorage.size UntypedStorage.nbytes", devices.storage_size,
+          "It then asks for their sizes"),
+    Patch("torch.autograd", "_engine_run_backward", modes.in_users_code, "Hooks in backward ask for devices"),
+    Patch("torch._C._autograd", "_push_saved_tensors_default_hooks", modes.saved_tensor_hooks,
+          "So do those that offload activations"),
+    Patch("torch.overrides torch.nn.functional", "handle_torch_function", modes.straight_to_our_mode,
+          "Speed"),
+    Patch("torch.export", "export", modes.for_real, "It traces with modes of its own"),
+    Patch("torch", "set_autocast_enabled", kernels.switch_autocast, "CUDA's rules skip CPU tensors"),
+    Patch("torch", "clear_autocast_cache", autocast.clear_cache,
+          "Our rules keep their own copies of weights"),
+    Patch(_SDPA, "can_use_flash_attention", attention.asked(attention.FLASH),
+          "Jagged attention picks by these"),
+    Patch(_SDPA, "can_use_efficient_attention", attention.asked(attention.EFFICIENT), "Likewise"),
+    Patch(_SDPA, "can_use_cudnn_attention", attention.asked(attention.CUDNN), "Likewise"),
+    Patch(_FLEX, "_validate_device", _NOTHING, "On a CPU it refuses to train"),
+    Patch("torch.nn", "RNNBase.flatten_parameters", _NOTHING, "It calls cuDNN"),
+    Patch("torch.nn.init", "_no_grad_normal_ _no_grad_uniform_ _no_grad_trunc_normal_", initialisers.random_fill,
+          "Weights have no values, and the truncated one would loop on them"),
+    Patch("torch.nn.init", "constant_ _no_grad_fill_ _no_grad_zero_", initialisers.constant_fill, "Speed"),
+    Patch("torch torch.random", "manual_seed", cuda.seed,
+          "The process's generator may be in use on another thread"),
+    Patch("torch torch.random", "get_rng_state", cuda.rng_state, "Likewise"),
+    Patch("torch torch.random", "set_rng_state", _NOTHING, "Likewise"),
+    Patch("triton.runtime.jit", "JITFunction.run", triton.launch, "A launch is a row"),
+    Patch("triton.runtime.autotuner", "Autotuner.run", triton.first_configuration, "It would time kernels"),
+    Patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", threads.submit_here,
+          "Modes belong to a thread"),
+    Patch("threading", "Thread.start", threads.start_and_wait, "Likewise"),
+    Patch("multiprocessing.pool", "ThreadPool._map_async ThreadPool.apply_async ThreadPool.imap "
+          "ThreadPool.imap_unordered", threads.hand_to_pool, "Its threads are already running"),
+]
+"""Counting."""
+
+EAGER = [
+    Patch("torch", "compile", wrappers.compile_nothing, "Everything runs as eager code"),
+    Patch("torch.nn", "Module.compile", _NOTHING, "Likewise"),
+    Patch("torch._dynamo.eval_frame", "_callback_from_stance", _NOTHING,
+          "So does what was compiled beforehand"),
+    Patch(f"{_FLEX} torch._higher_order_ops.utils", "setup_compilation_env", wrappers.no_backend,
+          "With nothing compiled, it has nothing to set up"),
+    Patch("torch.jit", "script", wrappers.script_nothing, "TorchScript hides layers and lines"),
+    Patch("torch.jit", "script_method trace freeze", wrappers.unchanged, "Likewise"),
+    Patch("torch.nn.parallel", "data_parallel", wrappers.data_parallel, "It scatters to real GPUs"),
+    Patch("torch.nn", "DataParallel.__init__", wrappers.wrap, "Likewise"),
+    Patch("torch.nn", "DataParallel.forward", wrappers.call_wrapped, "Likewise"),
+]
+"""Compilers, and wrappers for several GPUs in one process."""
+
+GROUPS = [
+    Patch(_GROUPS, "init_process_group", collectives.init_process_group, "torch's fake group needs no peers"),
+    Patch(_GROUPS, "_get_default_group", collectives.default_group, "The script that starts it does not run"),
+    Patch(_GROUPS, "new_group", collectives.new_group, "Its backend must be the fake one too"),
+]
+"""Other processes."""
+
+UNWRAPPED = [
+    Patch("torch.nn.parallel", "DistributedDataParallel.__init__", wrappers.wrap, "There is one device"),
+    Patch("torch.nn.parallel", "DistributedDataParallel.forward", wrappers.call_wrapped, "Likewise"),
+    Patch("torch.distributed.fsdp", "FullyShardedDataParallel fully_shard", wrappers.unsharded, "Likewise"),
+]
+"""Where tensors are real, or a wrapper belongs to a real job."""
+
+GUEST = [
+    Patch("importlib._bootstrap", "_find_and_load", modes.importing, "A module outlives the simulation"),
+]
+"""In the user's own process."""
+
+OFFLINE = [
+    Patch("torch.nn", "Module.load_state_dict", offline.load_nothing, "Weights' values change no figure"),
+    Patch("torch", "load", offline.shapes_of_checkpoint, "A checkpoint may be absent, or huge"),
+    Patch("torch.hub", "load", offline.from_hub, "torchvision's models need no download"),
+    Patch("torch.hub torch.utils.model_zoo", "load_state_dict_from_url load_url", offline.no_weights,
+          "Nothing is downloaded"),
+    Patch("timm.models._builder timm.models._factory", "load_pretrained load_checkpoint", offline.no_weights,
+          "Likewise"),
+    Patch("safetensors.torch", "load_file", offline.no_weights, "Likewise"),
+    Patch("transformers.modeling_utils", "PreTrainedModel.from_pretrained", offline.from_config, "Likewise"),
+    Patch("transformers.configuration_utils", "PreTrainedConfig.get_config_dict PretrainedConfig.get_config_dict",
+          offline.cached_config, "Likewise"),
+    Patch("transformers.modeling_utils", "PreTrainedModel._check_and_adjust_attn_implementation",
+          offline.flash_as_sdpa, "It would look for flash_attn, or download a kernel"),
+    Patch("argparse", "ArgumentParser.parse_known_args", offline.default_arguments,
+          "There is no command line"),
+    Patch("torch torch.jit", "save", offline.audited_save, "They write from C++, past the guard"),
+    Patch("multiprocessing.util", "spawnv_passfds", offline.audited_spawn,
+          "It starts a program past the guard"),
+]
+"""Files, downloads and command lines. Only a worker has these."""
+# fmt: on

@@ -1,0 +1,1 @@
+"""Builds a scenario's model and input, and runs one step of it."""

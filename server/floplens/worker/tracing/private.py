@@ -1,0 +1,237 @@
+"""The private parts of torch that a simulation depends on, apart from operator schemas and module tables."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import or_
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_PYTHON_KEYS = (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot, _C.DispatchKey.PreDispatch)
+_FAKE = _C._TorchDispatchModeKey.FAKE
+_OUR_KEY_NAME = "DeferredInit"
+"""A dispatch key above autograd that torch itself leaves empty. Only a simulation's thread includes it."""
+_OUR_KEY = _C._dispatch_key_parse(_OUR_KEY_NAME)
+_OUR_KEYS = _C.DispatchKeySet(_OUR_KEY)
+
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _C._construct_storage_from_data_pointer
+storage_nbytes: Callable[[torch.UntypedStorage], int] = _C.StorageBase.nbytes
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = _C._current_autograd_node
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+without_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
+without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+with_function_modes: Callable[[], Any] = _C._EnableTorchFunction
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+parse_move: object = _C._nn._parse_to
+function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+subclasses_on: Callable[[], bool] = _C._is_torch_function_enabled
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+NO_TORCH_FUNCTION: object = _C._disabled_torch_function_impl
+HigherOrderOperator: type = torch._ops.HigherOrderOperator
+_is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled
+_default_dtype = _C.get_default_dtype
+
+
+class _Guards(threading.local):
+    def __init__(self) -> None:
+        keys = reduce(or_, map(_C.DispatchKeySet, _PYTHON_KEYS), _OUR_KEYS)
+        self.without_dispatch_modes = _C._ExcludeDispatchKeyGuard(keys)
+
+
+ready = _Guards()
+"""As the function, in a third of the time. It must not be entered twice at once."""
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """It is entered without setting torch's flags of the whole process, which other threads read."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __enter__(self) -> "DispatchMode":
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports torch._dynamo, which takes seconds.
+        return False
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with without_function_modes(), _python_dispatch._disable_current_modes(), without_our_kernels():
+        yield
+
+
+@contextmanager
+def without_callers_modes() -> Iterator[None]:
+    """Takes off those that are on, and leaves room for others."""
+    with ExitStack() as undo:
+        for _ in range(_C._len_torch_function_stack()):
+            undo.callback(push_function_mode, pop_function_mode())
+        undo.enter_context(_python_dispatch._disable_current_modes())
+        yield
+
+
+def is_faking() -> bool:
+    """Whether torch is working out shapes for itself, as `export` and DTensor do."""
+    return _C._get_dispatch_mode(_FAKE) is not None
+
+
+def surroundings() -> tuple[object, ...]:
+    """What decides, beside its arguments, which operators a function of torch's runs."""
+    return (
+        _is_autocasting() or transforms_active() or forward_ad._current_level >= 0,
+        dispatch_mode_count(),
+        _default_dtype(),
+        _is_inference_mode(),
+    )
+
+
+def is_plain() -> bool:
+    """Whether no autocast, transform or further dispatch mode stands between a function and its operators."""
+    is_altered, mode_count, _, _ = surroundings()
+    return not is_altered and mode_count == 1 and is_tracing()
+
+
+def is_tracing() -> bool:
+    """Whether an operator called now would reach a dispatch mode."""
+    excluded = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+    return bool(dispatch_mode_count()) and not excluded
+
+
+def tf32_allowed() -> tuple[bool, bool, bool]:
+    """For products, convolutions and recurrent layers, in whichever of torch's two ways it was set."""
+    if not hasattr(_C, "_get_fp32_precision_getter"):
+        return _C._get_cublas_allow_tf32(), _C._get_cudnn_allow_tf32(), _C._get_cudnn_allow_tf32()
+    read = _C._get_fp32_precision_getter
+    return read("cuda", "matmul") == "tf32", read("cuda", "conv") == "tf32", read("cuda", "rnn") == "tf32"
+
+
+def attention_order() -> list[int]:
+    """The numbers of the enabled `SDPBackend`s, in the order in which torch tries them."""
+    math, flash, efficient, cudnn = range(4)
+    order = getattr(_C, "_get_sdp_priority_order", lambda: (flash, efficient, math, cudnn))()
+    enabled = {
+        math: _C._get_math_sdp_enabled(),
+        flash: _C._get_flash_sdp_enabled(),
+        efficient: _C._get_mem_efficient_sdp_enabled(),
+        cudnn: _C._get_cudnn_sdp_enabled(),
+    }
+    return [number for number in order if enabled.get(number)]
+
+
+def cudnn_version() -> tuple[int, ...] | None:
+    """That torch was built with, if any."""
+    return tuple(_C._cudnn.getCompileVersion()) if hasattr(_C, "_cudnn") else None
+
+
+def clear(storage: Any) -> None:
+    storage.fill_(0)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the wrappers of `vmap` and `grad`, which have no storage."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch implements it only by calling other operators."""
+    name, has = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return bool(_C._dispatch_has_kernel(name) and has(name, _COMPOSITE) and not has(name, "CPU"))
+
+
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def runs_on_cpu(operator: Any) -> bool:
+    name = operator.name()
+    return not _C._dispatch_has_kernel(name) or _C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU")
+
+
+def eager_kernel(operator: Any) -> Callable[..., Any] | None:
+    """A higher-order operator as torch runs it in Python, less its assertion that no mode is on."""
+    kernel = operator.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd)
+    if not isinstance(kernel, FunctionType):
+        return None
+    names = {**kernel.__globals__, "_get_current_dispatch_mode": lambda: None}
+    unchecked = FunctionType(kernel.__code__, names, None, kernel.__defaults__, kernel.__closure__)
+    unchecked.__kwdefaults__ = kernel.__kwdefaults__
+    return unchecked
+
+
+def operators_with_kernel(key: str) -> set[str]:
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def aten(name: str) -> Any:
+    base, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, base), overload or "default")
+
+
+def let_through_our_key() -> object:
+    """Every operator that has no kernel of ours, for as long as the result lives."""
+    library = _C._dispatch_library("IMPL", "_", _OUR_KEY_NAME)
+    library.fallback_fallthrough(_OUR_KEY_NAME)
+    return library
+
+
+def register_our_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
+    """They come before autograd in a thread `with_our_kernels`, for as long as the result lives."""
+    library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        library.impl(name, kernel, _OUR_KEY_NAME)
+    return library
+
+
+def with_our_kernels() -> Any:
+    return _C._IncludeDispatchKeyGuard(_OUR_KEY)
+
+
+def without_our_kernels() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_OUR_KEYS)
+
+
+def without_cuda_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCUDA))
+
+
+def run_backward(loss: torch.Tensor) -> None:
+    """`loss.backward()`, without the half second that its checks take to import sympy."""
+    gradient = torch.ones_like(loss)
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def finished_work(result: object) -> Any:
+    """What a collective returns, as the dispatcher takes it."""
+    future: torch.futures.Future[object] = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def group_size(group: Any) -> int:
+    """Of a process group as an operator gets it: boxed, or by name."""
+    groups = _C._distributed_c10d
+    if isinstance(group, str):
+        group = groups._resolve_process_group(group)
+    return int((groups.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group).size())
