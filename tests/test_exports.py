@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from floplens.api import formats
 from floplens.cli import main
 from floplens.compare.changes import Comparison, side_of
-from floplens.render.exports import markdown
+from floplens.compare.markdown import difference as difference_as_markdown
 
 NAMES = [
     "=HYPERLINK(1)",
@@ -73,7 +73,7 @@ def test_the_page_shows_names_as_text_and_loads_nothing(report):
 
 def test_markdown_shows_names_as_text(report, session, write):
     (after,) = session.profile(write(NET.replace("WIDTH", "2")))._models
-    difference = markdown.difference([Comparison(side_of(report._models[0]), side_of(after))], "<b>", [[]])
+    difference = difference_as_markdown([Comparison(side_of(report._models[0]), side_of(after))], "<b>", [[]])
     for text in (formats.FORMATS["markdown"](report, None), difference):
         page = rendered(text)
         assert all(name.strip() in page.text for name in NAMES[:5]) and "\x1b" not in text

@@ -7,7 +7,7 @@ from floplens.hardware import forecast, targets
 from floplens.hardware.datasheets import DEVICES
 from floplens.hardware.efficiencies import EFFICIENCIES
 from floplens.protocol.measurement import Calibration
-from floplens.protocol.trace import DENSE, STRIDED, TRANSPOSED, Kernel, Work
+from floplens.protocol.trace import DENSE, STRIDED, TRANSPOSED, Geometry, Kernel, Work
 
 H100 = DEVICES["h100"]
 SOURCE = """
@@ -42,11 +42,13 @@ def count(session, tmp_path_factory):
 def product(rows, columns, depth, dtype="float16"):
     macs, weights = rows * columns * depth, columns * depth
     work = Work(macs, 2 * macs, 0, 2 * (rows * depth + weights), 2 * rows * columns, 0, weights)
-    return Kernel("aten::mm", "matmul", dtype, work, (1, rows, columns, depth))
+    return Kernel(
+        "aten::mm", "matmul", dtype, work, Geometry(1, rows, columns, depth), weight_bytes=2 * weights
+    )
 
 
-def seconds(kernel, device=H100, precision=None):
-    time = forecast.forecaster(device, precision)(kernel)
+def seconds(kernel, device=H100):
+    time = forecast.forecaster(device)(kernel)
     return time.arithmetic_s + time.memory_s
 
 
@@ -72,10 +74,10 @@ def test_large_products_come_close_to_the_roofline_and_do_not_beat_it(device):
     assert 1 <= seconds(vector, device) * device.bandwidth / (2 * 8192 * 2048) < 1.5
 
 
-def test_tensor_cores_take_fp32_only_when_asked_or_in_convolutions():
-    kernel = product(8192, 8192, 8192, "float32")
-    assert seconds(kernel) > 5 * seconds(kernel, precision="tf32")
-    assert seconds(kernel) > 3 * seconds(kernel._replace(kind="convolution"))
+def test_tensor_cores_take_fp32_only_when_asked_or_in_convolutions(count):
+    plain = count("nn.Linear(8192, 8192)", "8192, 8192").total.forecast_s
+    assert plain > 5 * count("nn.Linear(8192, 8192)", "8192, 8192", precision="tf32").total.forecast_s
+    assert plain > 3 * count("nn.Conv2d(8192, 8192, 1)", "2, 8192, 64, 64").total.forecast_s
 
 
 def test_half_empty_tiles_and_unaligned_rows_cost_time():
@@ -117,7 +119,8 @@ def test_causal_attention_takes_about_half_the_time_and_all_the_macs(count):
     ],
 )
 def test_a_kernel_records_how_it_walks_memory(count, code, dims):
-    assert [tuple(kernel.dims) for kernel in count(code, "8, 8").trace.kernels if kernel.launches] == [dims]
+    (walk,) = (kernel.geometry for kernel in count(code, "8, 8").trace.kernels if kernel.launches)
+    assert (walk.elements, walk.layout, walk.row_length) == (*dims, 1)[:3]
 
 
 def test_launches_hide_behind_a_long_kernel_unless_the_host_waits_for_it(count):
@@ -146,7 +149,7 @@ def test_every_kind_of_device_forecasts_a_training_step(count, model, shape):
     bare = {"bare": {"memory_gib": 8, "bandwidth_gbs": 100, "fp32_tflops": 1}}
     for name in (*DEVICES, "cpu", "mps", "bare"):
         device = targets.resolve(name, bare, lambda _: measured)
-        total = Figures(trace, forecast.forecaster(device, None, trace)).total
+        total = Figures(trace, device).total
         assert 0 < total.optimizer_s < total.forecast_s < 1
 
 

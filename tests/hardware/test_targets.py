@@ -1,7 +1,6 @@
 import os
 import stat
 import sys
-from contextlib import ExitStack
 
 import pytest
 
@@ -23,20 +22,20 @@ def gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "precision", "teraflops"),
+    ("name", "dtype", "teraflops"),
     [
-        ("h100", "float32", None, 67),
-        ("h100", "float32", "tf32", 494.5),
-        ("h100", "float8_e4m3fn", None, 1979),
-        ("RTX 4090", "float16", None, 165.2),
-        ("rtx_3090", "bfloat16", None, 71),
-        ("a100", "float8_e4m3fn", None, 312),
-        ("t4", "bfloat16", None, 8.1),
-        ("V100 PCIe", "float32", "tf32", 14),
+        ("h100", "float32", 67),
+        ("h100", "tf32", 494.5),
+        ("h100", "float8_e4m3fn", 1979),
+        ("RTX 4090", "float16", 165.2),
+        ("rtx_3090", "bfloat16", 71),
+        ("a100", "float8_e4m3fn", 312),
+        ("t4", "bfloat16", 8.1),
+        ("V100 PCIe", "tf32", 14),
     ],
 )
-def test_a_rate_is_dense_and_falls_back_where_the_device_lacks_it(name, dtype, precision, teraflops):
-    assert targets.resolve(name, {}, never).peak_flops(dtype, precision) == pytest.approx(teraflops * 1e12)
+def test_a_rate_is_dense_and_falls_back_where_the_device_lacks_it(name, dtype, teraflops):
+    assert targets.resolve(name, {}, never).peak_flops(dtype) == pytest.approx(teraflops * 1e12)
 
 
 def test_an_unknown_name_gets_the_nearest_ones():
@@ -136,13 +135,3 @@ def test_only_the_calibration_of_a_busy_machine_expires(tmp_path, monkeypatch, d
     assert calibration.load("cpu", "python").disturbed == disturbed
     os.utime(next(tmp_path.iterdir()), (0, 0))
     assert (calibration.load("cpu", "python") is None) == disturbed
-
-
-def test_a_device_is_locked_for_one_holder_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLOPLENS_CACHE", str(tmp_path))
-    with ExitStack() as second:
-        with ExitStack() as first:
-            assert local.try_lock(first, "cuda:0")
-            assert not local.try_lock(second, "cuda:0")
-            assert local.try_lock(second, "cuda:1")
-        assert local.try_lock(second, "cuda:0")

@@ -1,6 +1,7 @@
 """Where time lands. The clock moves only when a model says so, so every expected time is exact."""
 
 import inspect
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -81,7 +82,8 @@ def measure(model, updates=None, **options):
     found = Benchmark(
         step_of(model, **options), set(lines.values()), lambda: None, tell, lambda: clock.now
     ).run()
-    return found, dict(found.layers), {name: found.times.lines.get(line) for name, line in lines.items()}
+    timed = {(file, line): seconds for file, line, seconds in found.lines}
+    return found, dict(found.layers), {name: timed.get(line) for name, line in lines.items()}
 
 
 class Stack(nn.Module):
@@ -166,7 +168,7 @@ def test_the_total_is_streamed_before_the_layers():
 def test_code_that_fails_while_it_is_watched_keeps_its_total():
     class Net(Work):
         def forward(self, x):
-            assert not hasattr(Net.forward, "__wrapped__"), "do not watch me"
+            assert sys.gettrace() is None, "do not watch me"
             return super().forward(x)
 
     found, layers, _ = measure(Net(3))

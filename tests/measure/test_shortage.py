@@ -6,9 +6,7 @@ from floplens.pool import shortage
 @pytest.mark.parametrize("settings", [{}, {"train": True}, {"train": True, "precision": "amp-bf16"}])
 def test_the_batch_on_offer_fits_and_is_not_far_too_small(bench, settings):
     def peak(batch):
-        return bench.count(
-            input=f"torch.randn({batch}, 128, 64)", **settings
-        ).model.result.trace.memory.peak_bytes
+        return bench.count(input=f"torch.randn({batch}, 128, 64)", **settings).model.figures.memory.peak_bytes
 
     free_bytes = peak(1024) // 4
     batch = shortage.batch_that_fits(bench.model.result.trace, bench.model.options, free_bytes)

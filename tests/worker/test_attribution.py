@@ -195,15 +195,15 @@ def test_cuda_autocast_has_its_own_rules(check):
 
             def forward(self, x):
                 with torch.autocast("cuda"):
-                    y = self.fc(x)  #= output_bytes=2 * 256 * 64
-                    y.softmax(-1)  #= output_bytes={wide} * 256 * 64
-                    y.exp()  #= output_bytes={wide} * 256 * 64
-                    F.layer_norm(y, (64,))  #= output_bytes={wide} * 256 * 64
+                    y = self.fc(x)  #= output_bytes={narrow} * 256 * 64
+                    y.softmax(-1)  #= output_bytes=4 * 256 * 64
+                    y.exp()  #= output_bytes=4 * 256 * 64
+                    F.layer_norm(y, (64,))  #= output_bytes=4 * 256 * 64
                     with torch.autocast(x.device.type, enabled=False):
                         return self.fc(x)  #= output_bytes=4 * 256 * 64
     """
-    check(source.format(wide=4), "Net()", "256x64", target="h100")
-    check(source.format(wide=2), "Net()", "256x64", target="cpu")
+    check(source.format(narrow=2), "Net()", "256x64", target="h100")
+    check(source.format(narrow=4), "Net()", "256x64", target="cpu")  # where torch switches it off
 
 
 def test_a_shape_error_says_what_was_expected_and_what_came(check):

@@ -130,7 +130,7 @@ def test_a_sparse_product_far_too_large_to_hold_counts_by_entry(check):
         """
         class Net(nn.Module):
             def forward(self, edges, x):
-                graph = torch.sparse_coo_tensor(edges, torch.ones(10**9), (10**8, 10**8))
+                graph = torch.sparse_coo_tensor(edges, x.new_ones(10**9), (10**8, 10**8))
                 return torch.sparse.mm(graph, x)  #= macs=10**9 * 128
         """,
         "Net()",
@@ -154,7 +154,7 @@ def test_flex_attention_is_one_kernel(check):
 
             def forward(self, q):
                 q = q * self.scale
-                return attend(q, q, q, block_mask=self.mask)  #= assumed: counts in full
+                return attend(q, q, q, block_mask=self.mask)  #= assumed: counts as compiled
         """,
         "Net()",
         "1x8x4096x64",

@@ -23,7 +23,7 @@ def test_known_values_need_no_assumption(check):
                 rates = [rate.item() for rate in torch.linspace(0, 1, 5)]
                 keep = torch.arange(len(x)) % 4 == 0
                 sizes = torch.tensor([1000, 24]).tolist()
-                if torch.ones(4096, 4096).tril().sum() == 4096 * 4097 // 2:
+                if torch.ones(4096, 4096, device=x.device).tril().sum() == 4096 * 4097 // 2:
                     x = self.fc(x[keep].split(sizes)[int(rates[4])])  #= macs=24 * 16384**2
                 return x.repeat_interleave(torch.full((24,), 2), dim=0)  #= output_bytes=48 * 16384 * 4
         """),
@@ -119,7 +119,7 @@ ROUTINGS = {
                 return [self.fc(part) for part in x[choice.flatten().argsort() // 2].split(counts)]
     """,
     "gates": """
-                gates = torch.zeros(len(x), 8).scatter(1, choice, score.softmax(-1))
+                gates = x.new_zeros(len(x), 8).scatter(1, choice, score.softmax(-1))
                 return [self.fc(x[gates[:, e] > 0]) for e in range(8)]  #= assumed: evenly spread
     """,
 }

@@ -12,6 +12,7 @@ from floplens.protocol.trace import (
     HOST,
     INPUT,
     OPTIMIZER_STATE,
+    WEIGHT,
     Allocation,
     Trace,
     rounded,
@@ -19,7 +20,7 @@ from floplens.protocol.trace import (
 
 TIMELINE_POINTS = 400
 PARTS = ("weights", "inputs", "gradients", "optimizer", "activations", "temporaries")
-_PART_BY_ROLE = {INPUT: "inputs", GRADIENT: "gradients", OPTIMIZER_STATE: "optimizer"}
+_PART_BY_ROLE = {INPUT: "inputs", GRADIENT: "gradients", OPTIMIZER_STATE: "optimizer", WEIGHT: "weights"}
 
 
 class Moment(NamedTuple):

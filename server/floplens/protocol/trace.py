@@ -16,7 +16,7 @@ DENSE, STRIDED, TRANSPOSED = range(3)
 DEVICE, HOST, LINK = range(3)
 """Where a storage lies or a kernel runs: on the target, on a GPU's host, or on the way between the two."""
 
-OTHER, INPUT, OUTPUT, GRADIENT, OPTIMIZER_STATE = range(5)
+OTHER, INPUT, OUTPUT, GRADIENT, OPTIMIZER_STATE, WEIGHT = range(6)
 """What an allocation is to the step."""
 
 NEVER = 2**62

@@ -25,7 +25,7 @@ from floplens.worker.tracing.layers import own_forward
 _CASTS = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float64: "double"}
 
 
-def weaker(*origins: str) -> str:
+def weaker(*origins: Origin) -> Origin:
     return GUESSED if GUESSED in origins else FOUND if FOUND in origins else GIVEN
 
 

@@ -26,11 +26,13 @@ from floplens.worker.machine import (
     wrappers,
 )
 from floplens.worker.machine.patching import Patch, returning
-from floplens.worker.tracing import initialisers
+from floplens.worker.tracing import initialisers, quantised
 
 _CUDA = "torch.cuda torch.cuda.memory torch.accelerator torch.accelerator.memory"
-_GROUPS = "torch.distributed torch.distributed.distributed_c10d torch.distributed.device_mesh"
+_GROUPS = """torch.distributed torch.distributed.distributed_c10d torch.distributed.device_mesh
+    torch.nn.parallel.distributed torch.distributed.fsdp._init_utils"""
 _SDPA = "torch.backends.cuda torch.nested._internal.sdpa torch.nn.attention.bias"
+_OBSERVERS = "torch.ao.quantization.observer"
 _FLEX = "torch.nn.attention.flex_attention"
 _LEGACY = " ".join(
     f"{name}Tensor" for name in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
@@ -76,8 +78,8 @@ TRACING = [
     Patch("torch.nn", "Module._call_impl", watching.call_layer, "A hook would change the layer"),
     Patch("torch.nn", "Module.__init__", watching.build_layer,
           "A layer's figures go on the line that builds it"),
-    Patch("torch.utils.checkpoint", "_CheckpointFrame.__init__ CheckpointFunction.forward", watching.checkpoint,
-          "A recomputation belongs to the layer and line of its first run"),
+    Patch("torch.utils.checkpoint", "_CheckpointFrame.__init__ CheckpointFunction.forward",
+          watching.checkpoint, "A recomputation belongs to the layer and line of its first run"),
     Patch("torch.utils._device", "DeviceContext.__enter__", devices.enter_default_device,
           "Its mode would put a device into calls after ours has seen them"),
     Patch("torch.utils._device", "DeviceContext.__exit__", devices.leave_default_device, "Likewise"),
@@ -102,9 +104,13 @@ TRACING = [
     Patch(_SDPA, "can_use_cudnn_attention", attention.asked(attention.CUDNN), "Likewise"),
     Patch(_FLEX, "_validate_device", _NOTHING, "On a CPU it refuses to train"),
     Patch("torch.nn", "RNNBase.flatten_parameters", _NOTHING, "It calls cuDNN"),
-    Patch("torch.nn.init", "_no_grad_normal_ _no_grad_uniform_ _no_grad_trunc_normal_", initialisers.random_fill,
-          "Weights have no values, and the truncated one would loop on them"),
+    Patch("torch.nn.init", "_no_grad_normal_ _no_grad_uniform_ _no_grad_trunc_normal_",
+          initialisers.random_fill, "Weights have no values, and the truncated one would loop on them"),
     Patch("torch.nn.init", "constant_ _no_grad_fill_ _no_grad_zero_", initialisers.constant_fill, "Speed"),
+    Patch(_OBSERVERS, "HistogramObserver.forward", quantised.skip_calibration,
+          "Its search for a range would take 100,000 turns on assumed values"),
+    Patch(_OBSERVERS, "UniformQuantizationObserverBase._calculate_qparams", quantised.unit_scales,
+          "Scales change no figure, but must not be zero"),
     Patch("torch torch.random", "manual_seed", cuda.seed,
           "The process's generator may be in use on another thread"),
     Patch("torch torch.random", "get_rng_state", cuda.rng_state, "Likewise"),
@@ -163,7 +169,8 @@ OFFLINE = [
           "Likewise"),
     Patch("safetensors.torch", "load_file", offline.no_weights, "Likewise"),
     Patch("transformers.modeling_utils", "PreTrainedModel.from_pretrained", offline.from_config, "Likewise"),
-    Patch("transformers.configuration_utils", "PreTrainedConfig.get_config_dict PretrainedConfig.get_config_dict",
+    Patch("transformers.configuration_utils",
+          "PreTrainedConfig.get_config_dict PretrainedConfig.get_config_dict",
           offline.cached_config, "Likewise"),
     Patch("transformers.modeling_utils", "PreTrainedModel._check_and_adjust_attn_implementation",
           offline.flash_as_sdpa, "It would look for flash_attn, or download a kernel"),

@@ -25,7 +25,7 @@ from floplens.worker.measure.backends import Backend
 from floplens.worker.measure.steps import Watcher
 from floplens.worker.tracing import private
 from floplens.worker.tracing.descriptions import type_name
-from floplens.worker.tracing.layers import arguments_of, forward_codes
+from floplens.worker.tracing.layers import forward_codes
 from floplens.worker.tracing.nesting import tensors_within
 
 
@@ -98,7 +98,7 @@ class Timeline(Watcher):
     def _frame_starts(self, frame: FrameType, event: str, argument: Any) -> Any:
         code, outer, is_layer = frame.f_code, self._stack, False
         if code in self._forwards:  # code may call `layer.forward(x)` itself
-            module = next(iter(arguments_of(frame)), None)
+            module = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
             is_layer = isinstance(module, nn.Module) and self._enter(module)
         file, above = code.co_filename, self._stack
         frame.f_trace_lines = file in self._files

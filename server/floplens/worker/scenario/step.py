@@ -18,6 +18,7 @@ from floplens.protocol.trace import (
     OPTIMIZER_STATE,
     OTHER,
     OUTPUT,
+    WEIGHT,
     Allocation,
     Assumption,
     Layer,
@@ -64,11 +65,13 @@ class Step:
         try:
             placing.move_special_weights(simulation, self._modules)
             with private.without_modes():
-                placing.place(self._adopt_weights(), self._adopt_inputs())
+                placing.place(weights := self._adopt_weights(), self._adopt_inputs())
             simulation.products_in_tf32 = _PRODUCTS_IN_TF32.get(self.options.precision or "")
             simulation.record_into(self.recording, self.layers)
             with torch.set_grad_enabled(self.options.train):
                 self._step()
+            if any(storage.end != NEVER for storage in weights):  # as by `weight.data = ...`
+                self._mark(self._parameters, WEIGHT)
             self._imported = len(sys.modules) > imported
         except (Exception, SystemExit, TooManyOperators, EndlessLoop) as error:
             self.error = error

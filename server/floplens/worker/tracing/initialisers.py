@@ -62,7 +62,8 @@ def random_fill(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **k
     if simulation is None or simulation.realism == EVERYTHING or not private.is_tracing():
         return original(tensor, *args, **kwargs)
     if simulation.recording is not None:
-        return nn.init.normal_(tensor)  # one pass, where the truncated one would loop on unknown values
+        with torch.no_grad():
+            return tensor.normal_()  # one pass, where the truncated one would loop on unknown values
     if simulation.observation is not None:
         simulation.observation.shaped = True
     with private.without_function_modes():

@@ -39,7 +39,7 @@ def forward_codes(modules: Iterable[nn.Module]) -> set[CodeType]:
     return {code for cls in classes if (code := code_of(vars(cls).get("forward")))}
 
 
-def arguments_of(frame: FrameType) -> list[Any]:
+def _arguments_of(frame: FrameType) -> list[Any]:
     """Of a call that has hardly begun, `self` first."""
     named = inspect.getargvalues(frame)
     values = named.locals
@@ -155,7 +155,7 @@ class Layers:
         """`layer.forward(x)` passes torch by. It shows on the stack, and is traced until it returns."""
         if frame.f_code not in self._forwards:
             return
-        module, *given = arguments_of(frame) or [None]
+        module, *given = _arguments_of(frame) or [None]
         if self.open and self.open[-1] is module:
             self.inherited.add(frame.f_code)
         elif isinstance(module, nn.Module):

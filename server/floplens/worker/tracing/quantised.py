@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.tracing.nesting import tensors_within
-from floplens.worker.tracing.simulation import Simulation
+from floplens.worker.tracing.simulation import Simulation, current
 
 WEIGHT_NAMES = ("weight", "qweight")
 """Under these names, a buffer of a narrow type is a layer's weight, as in AWQ, GPTQ and gpt-fast."""
@@ -68,3 +68,18 @@ def scales(module: nn.Module, tensor: Tensor) -> list[Tensor]:
         return []
     beside = tensors_within([vars(tensor), getattr(vars(module).get("state"), "SCB", None)])
     return [each for each in beside if each.untyped_storage()._cdata != tensor.untyped_storage()._cdata]
+
+
+def _is_building() -> bool:
+    return current.simulation is not None and current.simulation.recording is None
+
+
+def skip_calibration(original: Any, observer: nn.Module, source: Tensor) -> Any:
+    return source if _is_building() else original(observer, source)
+
+
+def unit_scales(original: Any, observer: nn.Module, lowest: Tensor, highest: Tensor) -> Any:
+    if not _is_building():
+        return original(observer, lowest, highest)
+    count = max(lowest.numel(), 1)
+    return torch.ones(count), torch.zeros(count, dtype=torch.int64)

@@ -270,9 +270,11 @@ class Simulation:
             key.extend(kwargs)
             self._scan(kwargs.values(), key, tensors, storages)
         signature = tuple(key)
-        shapes = SHAPES.get(signature) or shape_cache.learn(
-            signature, operator, args, kwargs, [storage.weight for storage in storages], facts
-        )
+        if (shapes := SHAPES.get(signature)) is None:
+            if any(tensor.is_quantized for tensor in tensors):
+                raise NotDense
+            weights = [storage.weight for storage in storages]
+            shapes = shape_cache.learn(signature, operator, args, kwargs, weights, facts)
 
         state, weight = KNOWN, bool(storages) and not operator.shape_only
         for storage in storages[operator.shape_only or operator.overwrites :]:

@@ -132,6 +132,18 @@ def _embedding(simulation: Simulation, operator: Operator, args: Any, kwargs: An
     return simulation.compute(operator, args, kwargs)
 
 
+@_handles("_embedding_bag_backward")
+def _bag_gradient(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Its meta kernel gives a dense gradient even to a sparse table."""
+    given = dict(zip(operator.names, operator.values(args, kwargs), strict=True))
+    if not given["sparse"]:
+        return simulation.compute(operator, args, kwargs)
+    entries, width = given["indices"].numel(), args[0].shape[-1]
+    parts = simulation.phantom((1, entries), torch.int64), simulation.phantom((entries, width), args[0].dtype)
+    result = torch.sparse_coo_tensor(*parts, (given["num_weights"], width), check_invariants=False)
+    return simulation.account(operator, args, kwargs, result, UNKNOWN)
+
+
 @_handles("index")
 def _index(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
     source, indices = args[0], list[Tensor | None]()
