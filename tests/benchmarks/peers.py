@@ -25,21 +25,23 @@ def floplens(build, make_input, forget):
     from floplens.analysis.costs import Figures
     from floplens.config.options import Options
     from floplens.hardware.datasheets import DEVICES
-    from floplens.hardware.forecast import forecaster
+    from floplens.worker.machine import modes
     from floplens.worker.scenario import retries
-    from floplens.worker.scenario.step import Scope
     from floplens.worker.scenario.subject import Subject
-    from floplens.worker.tracing import modes, shape_cache
+    from floplens.worker.tracing import shape_cache
+    from floplens.worker.tracing.inventory import Scope
     from floplens.worker.tracing.simulation import Simulation
 
     if forget:
         shape_cache.forget()
     scope = Scope(lambda path: path.endswith(("resnet.py", "_transformer.py", "_bert.py", "_llama.py")), bool)
-    with modes.simulating(Simulation(on_gpu=True)) as simulation:
+    with modes.simulating(Simulation(DEVICES["h100"].gpu)) as simulation:
         outcome = retries.count(simulation, lambda: Subject(build(), (make_input(),), {}), Options(), scope)
     if outcome.error:
         raise outcome.error
-    return Figures(outcome.trace, forecaster(DEVICES["h100"], None, outcome.trace)).total.macs
+    figures = Figures(outcome.trace, DEVICES["h100"])
+    assert figures.memory.peak_bytes
+    return figures.total.macs
 
 
 def flop_counter(model, x):
@@ -100,9 +102,9 @@ def serve(tool, subject):
 
     answers, sys.stdout = sys.stdout, sys.stderr
     if tool in OURS:
-        from floplens.worker.tracing import modes
+        from floplens.worker.machine import patches, patching
 
-        changes = modes.install()  # noqa: F841  (they last as long as it does)
+        patching.apply(ExitStack(), [*patches.GPU, *patches.TRACING, *patches.EAGER])
     before = psutil.Process().memory_info().rss
     macs = once(tool, subject)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before

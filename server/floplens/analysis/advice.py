@@ -7,7 +7,7 @@ from typing import NamedTuple
 from floplens.analysis.costs import Figures
 from floplens.analysis.findings import Findings
 from floplens.hardware.forecast import LAUNCH_S
-from floplens.protocol.trace import VIEW, Finding, Line
+from floplens.protocol.trace import FREE, Finding, Line
 
 LEAST_SHARE = 0.01
 """Of the step's time. A rewrite that saves less is not worth the reader's attention."""
@@ -33,7 +33,7 @@ class Advice(NamedTuple):
 def _seconds_with(figures: Figures, found: Sequence[Finding]) -> float:
     """The forecast of the same run with the findings' operators replaced."""
     trace = figures.trace
-    kernels, numbers = [*trace.kernels, VIEW], list(trace.rows.kernel)
+    kernels, numbers = [*trace.kernels, FREE], list(trace.rows.kernel)
     for finding in found:
         for row in finding.rows:
             numbers[row] = len(trace.kernels)

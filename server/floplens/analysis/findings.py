@@ -9,7 +9,6 @@ from floplens.protocol.trace import (
     NEVER,
     OUTPUT,
     TRANSPOSED,
-    VIEW,
     Finding,
     Geometry,
     Kernel,
@@ -136,7 +135,10 @@ class Findings:
         readers = self._readers.get(result, []) if result is not None else []
         if result is None or len(readers) != 1 or readers[0] not in norms or self._escapes(result):
             return False
-        return all(self._kernel(at).kind != VIEW.kind for at in range(row, readers[0]))
+        maker, norm = (self.trace.calls[self.trace.rows.call[at]] for at in (row, readers[0]))
+        is_turned = self._kernel(readers[0]).geometry.layout == TRANSPOSED
+        has_more_axes = self._name(row) == "addmm" and any(len(shape) > 2 for shape in maker.outputs)
+        return maker.outputs == norm.inputs and not is_turned and not has_more_axes
 
     def _biases(self) -> Iterator[Finding]:
         norms = self._rows_of("native_batch_norm", "_legit", "_legit_no_training")

@@ -1,6 +1,6 @@
 """Plays a run through the host's queue and the GPU's streams, to find what each kernel adds to its time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,33 +32,33 @@ def _play(trace: Trace, hosts_s: Sequence[float], devices_s: Sequence[float]) ->
         waits[wait.row].append(wait)
     stream_s = [0.0] * (max([*trace.rows.stream, *(wait.stream for wait in trace.waits)], default=0) + 1)
     engine_s, ends_s = [0.0, 0.0], list[float]()
-    host_s = latest_s = idle_s = surplus_s = computing_s = transferring_s = 0.0
-    for row, (number, stream) in enumerate(zip(trace.rows.kernel, trace.rows.stream, strict=True)):
-        for wait in waits.get(row, ()):
+    host_s = latest_s = idle_s = 0.0
+    for number, stream in zip(trace.rows.kernel, trace.rows.stream, strict=True):
+        for wait in waits.get(len(ends_s), ()) if waits else ():
             if wait.stream < 0:
                 host_s = max(host_s, ends_s[wait.awaited_row])
             else:
                 stream_s[wait.stream] = max(stream_s[wait.stream], ends_s[wait.awaited_row])
         issue_s, run_s, end_s = hosts_s[number], devices_s[number], stream_s[stream]
-        if issue_s or run_s:
+        if issue_s or run_s:  # every operator of a run passes here, and `max` is slow
             engine = transfers[number]
             host_s += issue_s
-            end_s = max(end_s, engine_s[engine]) + run_s if run_s else end_s
+            if run_s:
+                end_s = (end_s if end_s > engine_s[engine] else engine_s[engine]) + run_s
             if host_s > end_s:
                 idle_s += max(host_s - max(end_s, latest_s), 0.0)
                 end_s = host_s
-            stream_s[stream], latest_s = end_s, max(latest_s, end_s)
+            stream_s[stream], latest_s = end_s, end_s if end_s > latest_s else latest_s
             if run_s:
                 engine_s[engine] = end_s
-            if issue_s > run_s:
-                surplus_s += issue_s - run_s
-            if engine:
-                transferring_s += run_s
-            else:
-                computing_s += run_s
         if synchronises[number]:
             host_s = max(host_s, end_s)
         ends_s.append(end_s)
+    busy_s, surplus_s = [0.0, 0.0], 0.0
+    for number, count in Counter(trace.rows.kernel).items():
+        busy_s[transfers[number]] += count * devices_s[number]
+        surplus_s += count * max(hosts_s[number] - devices_s[number], 0.0)
+    computing_s, transferring_s = busy_s
     return Exposure(
         idle_s / surplus_s if surplus_s else 1.0,
         max(latest_s - computing_s - idle_s, 0.0) / transferring_s if transferring_s else 1.0,

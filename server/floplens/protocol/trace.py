@@ -85,11 +85,12 @@ class Kernel(NamedTuple):
     runs_on: int = DEVICE
 
 
-VIEW = Kernel("view", "view", "float32", Work(), launches=0)
+FREE = Kernel("free", "free", "float32", Work(), launches=0)
+"""For a row that costs nothing."""
 
 
 class Rows(NamedTuple):
-    """One entry in each column for each operator that ran, collectives included."""
+    """One entry in each column for each operator that ran, collectives included. Views have none."""
 
     kernel: Sequence[int]
     call: Sequence[int]

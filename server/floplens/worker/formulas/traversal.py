@@ -42,11 +42,18 @@ def _row(kind: str, call: Operands, source: Tensor) -> int:
     return source.numel() // max(call.out.numel(), 1)
 
 
+def _is_turned(source: Tensor) -> bool:
+    """Whether it lies in neither of the two orders for which batch norm has a quick kernel."""
+    return not source.is_contiguous() and not (source.dim() > 3 and source.movedim(1, -1).is_contiguous())
+
+
 def traversal(kind: str, call: Operands) -> Geometry:
     tensors = [*call.read, *call.outputs, *call.written]
     if not (call.outputs or call.written) or any(t.layout != torch.strided or t.is_nested for t in tensors):
         return Geometry()
     result = call.out
+    if "running_mean" in call.names and _is_turned(source := call.read[0]):
+        return Geometry(elements=source.numel(), layout=TRANSPOSED, row_length=_row("norm", call, source))
     if kind in ("norm", "softmax", "reduction") and call.read and call.read[0].dim():
         source = call.read[0]
         across = kind == "softmax" and call.get("dim") not in (None, -1, source.dim() - 1)

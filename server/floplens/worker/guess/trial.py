@@ -38,7 +38,7 @@ class Found(NamedTuple):
     def progress(self) -> int:
         if self.step is None:
             return -1 if self.scenario.input is None else 0
-        return 1 + len(self.step.recording.rows) + len(self.step.layers.calls)
+        return 1 + self.step.recording.operators + len(self.step.layers.calls)
 
 
 class Trials:

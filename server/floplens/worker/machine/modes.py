@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from floplens.protocol.trace import VIEW
+from floplens.protocol.trace import FREE
 from floplens.worker.formulas import find
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.machine import collectives, devices, higher_order, kernels
 from floplens.worker.machine.cuda import running
-from floplens.worker.tracing import initialisers, irregular, private, reading, replay, values
+from floplens.worker.tracing import initialisers, irregular, private, reading, replay, values, views
 from floplens.worker.tracing.failed_calls import note_call
 from floplens.worker.tracing.operators import Operator
 from floplens.worker.tracing.replay_learning import TRIVIAL
@@ -29,14 +29,16 @@ _META = torch.device("meta")
 
 def _view(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
     result = operator.function(*args, **kwargs)
-    simulation.record(VIEW, result)
+    if simulation.recording is not None and simulation.line is not None:
+        simulation.recording.add_view(simulation.line, result)
     return result
 
 
 def _constant(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
     """`torch.tensor(...)` makes its result unseen, and then announces it."""
     simulation.keep(args[0], KNOWN)
-    return _view(simulation, operator, args, kwargs)
+    simulation.record(FREE, args[0])
+    return operator.function(*args, **kwargs)
 
 
 def _unrecorded(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
@@ -167,6 +169,7 @@ _FUNCTIONS: dict[Any, devices.Handler] = {
     **reading.HANDLERS,
     **initialisers.HANDLERS,
     **devices.HANDLERS,
+    **views.HANDLERS,
     **dict.fromkeys(_NAMING_DEVICES, _as_it_is),
 }
 
@@ -179,7 +182,7 @@ class _Functions(TorchFunctionMode):
         self.simulation = simulation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and types != _PLAIN and _has_own_handler(types):
+        if types and types not in _PLAIN and _has_own_handler(types):
             return NotImplemented  # it runs with this mode still on, and then comes back
         simulation = self.simulation
         if simulation.doubles:
@@ -189,7 +192,7 @@ class _Functions(TorchFunctionMode):
             if run is None:
                 if func in TRIVIAL and not kwargs:
                     return func(*args)
-                run = _higher_order if isinstance(func, private.HigherOrderOperator) else replay.call
+                run = _higher_order if private.HigherOrderOperator in type(func).__mro__ else replay.call
             simulation.arguments = args
             if not kwargs:
                 return run(simulation, func, args, {})
@@ -209,7 +212,7 @@ class _Functions(TorchFunctionMode):
             simulation.destination, simulation.arguments = None, ()
 
 
-_PLAIN = (Tensor,)
+_PLAIN = ((Tensor,), (nn.Parameter,))
 
 
 def _has_own_handler(types: Any) -> bool:

@@ -19,7 +19,7 @@ def call_layer(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -
         module = simulation.doubles.get(id(module), module)
     if simulation.layers is None:
         return original(module, *args, **kwargs)
-    return simulation.layers.call(module, sys._getframe(_CALLER + 1), original, args, kwargs)
+    return simulation.layers.call(original, module, args, kwargs, sys._getframe(_CALLER + 1))
 
 
 def build_layer(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,8 @@
 """Records one run of a model: inference, or a whole training step."""
 
 import sys
+from itertools import compress, count
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -142,7 +144,7 @@ class Step:
                 output = subject.call()
             else:
                 run: Any = lambda *args, **kwargs: subject.call()  # noqa: E731
-                output = self.layers.call(subject.model, sys._getframe(), run, subject.args, subject.kwargs)
+                output = self.layers.call(run, subject.model, subject.args, subject.kwargs, sys._getframe())
             self._mark(output, OUTPUT)
             if not self.options.train:
                 return
@@ -216,7 +218,9 @@ class Step:
         recording, calls = self.recording, self.layers.calls
         names = ("aten::add", "aten::add_", "aten::clone")
         extra = {number for number, kernel in enumerate(recording.kernels) if kernel.name in names}
-        for at in [at for at, (number, *_) in enumerate(recording.rows) if number in extra] if calls else ():
+        for at in (
+            compress(count(), map(extra.__contains__, map(itemgetter(0), recording.rows))) if calls else ()
+        ):
             row = recording.row(at)
             if row.phase == FORWARD and layers[calls[row.call].layer].builtin == "Linear":
                 kernel = recording.kernels[row.kernel]

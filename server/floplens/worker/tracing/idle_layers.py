@@ -11,6 +11,7 @@ from floplens.worker.tracing.inventory import Scope
 from floplens.worker.tracing.layers import Layers, where_built
 
 _COLLECTIONS = frozenset((list, tuple, dict))
+_OF_EVERY_LAYER = frozenset(vars(nn.Module()))
 _REACH_ANY_ATTRIBUTE = frozenset("getattr children named_children _modules __dict__ get_submodule".split())
 
 
@@ -72,7 +73,7 @@ class IdleLayers:
         registered = {id(module) for module, record in pairs if "<" not in record.path}
         for module, record in pairs:
             for name, value in vars(module).items() if record.is_users else ():
-                if type(value) in _COLLECTIONS and len(value) > 1 and name != "_modules":
+                if name not in _OF_EVERY_LAYER and type(value) in _COLLECTIONS and len(value) > 1:
                     for item in value.values() if isinstance(value, dict) else value:
                         if isinstance(item, nn.Module) and id(item) not in registered:
                             yield from self._of_layer("plain-list", item, name)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from floplens.worker.tracing import phantom, private, replay
-from floplens.worker.tracing.simulation import EVERYTHING, Simulation, current
+from floplens.worker.tracing.simulation import EVERYTHING, SMALL, Simulation, current
 from floplens.worker.tracing.storages import KNOWN, ORDINARY, UNKNOWN
 
 _FACTORY_OPTIONS = frozenset(("dtype", "device"))
+_INTEGERS = frozenset([int])
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 
 
@@ -22,7 +23,12 @@ def _allocate(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> 
     if (
         simulation.recording is not None
         or not simulation.replay_key
-        or not (args and all(type(side) is int and side > 0 for side in shape) and prod(shape) < 2**56)
+        or not (
+            args
+            and _INTEGERS.issuperset(map(type, shape))
+            and min(shape, default=1) > 0
+            and prod(shape) < 2**56
+        )
         or not (_FACTORY_OPTIONS.issuperset(kwargs) and dtype in _PLAIN_TYPES)
         or not private.is_plain()
     ):
@@ -35,18 +41,10 @@ def _allocate(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> 
             tensor = (_zeros if uninitialised else function)(*args, **kwargs)
         untyped = tensor.untyped_storage()
     else:
-        stride = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensor, untyped = phantom.make(phantom.Layout(shape, stride, dtype, nbytes))
+        tensor, untyped = phantom.make(phantom.contiguous(shape, dtype))
+    simulation.arguments = ()
     simulation.allocate(untyped, nbytes, state, simulation.memory_for_new())
     return tensor
-
-
-def _fill(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
-    """`zero_` and `fill_`."""
-    if _is_known(simulation, args[0]) and not kwargs and {int, float}.issuperset(map(type, args[1:])):
-        with private.without_dispatch_modes():
-            return function(*args)
-    return replay.call(simulation, function, args, kwargs)
 
 
 def _skip(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
@@ -71,6 +69,44 @@ def random_fill(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **k
     return tensor
 
 
+def skip_reset(original: Callable[..., None], layer: nn.Module) -> None:
+    """For torch's layers whose `reset_parameters` does nothing but draw them at random."""
+    simulation, tensors = current.simulation, list(map(layer._parameters.get, ("weight", "bias")))
+    if not simulation or not _is_quick(simulation) or type(tensors[0]) is not nn.Parameter:
+        return original(layer)
+    with private.without_function_modes():
+        for tensor in tensors:
+            if tensor is not None:
+                _forget_values(simulation, tensor)
+    return None
+
+
+def build_for_real(
+    original: Callable[..., None], layer: nn.Module, width: Any, *args: Any, **kwargs: Any
+) -> None:
+    """A batch norm makes and fills five small tensors, which takes longer to watch than to do."""
+    simulation = current.simulation
+    is_own = type(layer).__module__.startswith("torch.nn.") and kwargs.get("device") is None and len(args) < 5
+    if not (
+        simulation
+        and _is_quick(simulation)
+        and is_own
+        and type(width) is int
+        and 0 < 8 * width <= simulation.float_limit
+    ):
+        return original(layer, width, *args, **kwargs)
+    with private.without_function_modes(), private.without_dispatch_modes():
+        original(layer, width, *args, **kwargs)
+        simulation.keep([*layer._parameters.values(), *layer._buffers.values()], KNOWN)
+    return None
+
+
+def _is_quick(simulation: Simulation) -> bool:
+    """Whether a model is being built for its shapes alone, under no mode but ours."""
+    is_alone = private.function_mode_count() == 1 and private.is_plain()
+    return is_alone and simulation.recording is None and simulation.realism == SMALL
+
+
 def _forget_values(simulation: Simulation, tensor: Tensor) -> None:
     for storage in simulation.storages.all_of(tensor):
         storage.state = UNKNOWN
@@ -80,7 +116,11 @@ def _is_known(simulation: Simulation | None, tensor: Tensor) -> bool:
     """While a model is being built. Call it with no function mode on."""
     if not simulation or simulation.recording or type(tensor) not in ORDINARY or private.transforms_active():
         return False
-    storage = simulation.storages.of(tensor) if tensor.layout is torch.strided else None
+    storage = (
+        simulation.storages.live.get(tensor.untyped_storage()._cdata)
+        if tensor.layout is torch.strided
+        else None
+    )
     return storage is not None and storage.state == KNOWN and not storage.foreign
 
 
@@ -98,7 +138,6 @@ def constant_fill(original: Callable[..., Tensor], tensor: Tensor, *args: Any, *
 _empty, _zeros = torch.empty, torch.zeros
 HANDLERS: dict[Any, Callable[[Simulation, Any, Any, Any], Any]] = {
     **dict.fromkeys((torch.empty, torch.zeros, torch.ones), _allocate),
-    **dict.fromkeys((Tensor.zero_, Tensor.fill_), _fill),
     **dict.fromkeys((nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_), _skip),
     **dict.fromkeys((Tensor.uniform_, Tensor.normal_), _skip),
 }

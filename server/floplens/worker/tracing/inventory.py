@@ -1,9 +1,9 @@
 """The tree of a model's layers, with their parameters and buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import ScriptObject, Tensor, nn, strided
 from torch.nn.parameter import is_lazy
@@ -25,15 +25,17 @@ class Scope(NamedTuple):
     def methods(self, cls: type) -> list[CodeType]:
         """Those that the user wrote."""
         bases = (base for base in cls.__mro__[:-1] if not base.__module__.startswith("torch."))
-        members = (member for base in bases for member in vars(base).values())
-        functions = (
-            each.fget if isinstance(each, property) else each.__func__ if isinstance(each, _WRAPPED) else each
-            for each in members
-        )
-        return [code for code in map(code_of, functions) if code and self.has_file(code.co_filename)]
+        return [code for base in bases for code in _codes_of(base) if self.has_file(code.co_filename)]
 
 
-_WRAPPED = (staticmethod, classmethod)
+@lru_cache(maxsize=256)
+def _codes_of(cls: Any) -> list[CodeType]:
+    wrapped = (staticmethod, classmethod)
+    functions = (
+        each.fget if isinstance(each, property) else each.__func__ if isinstance(each, wrapped) else each
+        for each in vars(cls).values()
+    )
+    return list(filter(None, map(code_of, functions)))
 
 
 def _tensors(table: Mapping[str, Tensor | None]) -> list[Tensor]:
@@ -118,7 +120,6 @@ def take(
     simulation: Simulation, layers: Layers, numbers: dict[int, int], scope: Scope
 ) -> tuple[list[Layer], list[Parameter]]:
     """The layers, indexed as their calls have them. `numbers` indexes parameters by their id."""
-    walked = list(_walk(layers, layers.modules[0]))
     parameters: dict[int, Parameter] = {}
     found: dict[int, Layer] = {}
     counted_buffers: set[int] = set()
@@ -138,7 +139,7 @@ def take(
     def users_lines(made_at: tuple[Line, ...]) -> list[tuple[int, int]]:
         return [(file_number(file), line) for file, line in dict.fromkeys(made_at) if file_number(file) >= 0]
 
-    for path, module, number, caller in walked:
+    for path, module, number, caller in list(_walk(layers, layers.modules[0])):
         own, buffer_elements, buffer_bytes = [], 0, 0
         tensors, buffers = weights_of(simulation, module)
         for tensor in tensors:

@@ -4,14 +4,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from math import prod
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from floplens.protocol.trace import FORWARD, VIEW, Call, Kernel, Line, Work, rounded
+from floplens.protocol.trace import FORWARD, Call, Kernel, Line, Work, rounded
 from floplens.worker.tracing import private
 from floplens.worker.tracing.nesting import tensors_within
 from floplens.worker.tracing.recording import Recording
@@ -39,12 +38,15 @@ def forward_codes(modules: Iterable[nn.Module]) -> set[CodeType]:
     return {code for cls in classes if (code := code_of(vars(cls).get("forward")))}
 
 
-def _arguments_of(frame: FrameType) -> list[Any]:
-    """Of a call that has hardly begun, `self` first."""
-    named = inspect.getargvalues(frame)
-    values = named.locals
-    given = [*map(values.get, named.args), *values.get(named.varargs or "", ())]
-    given += values.get(named.keywords or "", {}).values()
+def _arguments_of(frame: FrameType, unless_self: object) -> list[Any]:
+    """Of a call that has hardly begun, `self` first. Only that one, if it is `unless_self`."""
+    values, code = frame.f_locals, frame.f_code
+    if code.co_argcount and values.get(code.co_varnames[0]) is unless_self:
+        given = [unless_self]
+    else:
+        named = inspect.getargs(code)
+        given = [*map(values.get, named.args), *values.get(named.varargs or "", ())]
+        given += values.get(named.varkw or "", {}).values()
     if isinstance(values, dict):
         values.clear()  # before Python 3.13 it is a copy, which would keep tensors alive with the frame
     return given
@@ -80,11 +82,8 @@ def _sizes(tensors: list[Tensor]) -> tuple[list[Any], int, int]:
     """Shapes, elements, and the allocator's bytes of the storages behind them."""
     if len(tensors) == 1 and type(tensor := tensors[0]) is Tensor:
         try:
-            return (
-                [shape := tensor.shape],
-                prod(shape),
-                rounded(private.storage_nbytes(tensor.untyped_storage())),
-            )
+            nbytes = private.storage_nbytes(tensor.untyped_storage())
+            return [tensor.shape], tensor.numel(), rounded(nbytes)
         except RuntimeError:
             pass  # it is sparse, nested or inside `vmap`
     shapes, elements, sizes = [], 0, {}
@@ -102,14 +101,8 @@ def _sizes(tensors: list[Tensor]) -> tuple[list[Any], int, int]:
     return shapes[:MOST_SHAPES], elements, sum(sizes.values())
 
 
-class _Begun(NamedTuple):
-    module: nn.Module
-    run: LineRun
-    number: int
-    outer: int
-    first_row: int
-    inputs: list[Any]
-    input_bytes: int
+_Begun = tuple[nn.Module, LineRun, int, int, int, list[Any], int]
+"""A call's layer, line, number, caller and first row, and its input's shapes and bytes."""
 
 
 class Layers:
@@ -135,10 +128,10 @@ class Layers:
             self.modules.append(module)
         return number
 
-    def call(self, module: nn.Module, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
-        """Runs `function(module, ...)`, which `frame` calls, as one call of that layer."""
+    def call(self, function: Any, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """Runs `function(module, ...)` as one call of that layer."""
         sites = self.recording.sites
-        run = sites.locate(frame)
+        run = sites.locate(caller)
         sites.anchor(sys._getframe(), run)  # shortens the walk of each operator beneath it
         begun, result = self._begin(module, run, (*args, *kwargs.values()) if kwargs else args), None
         try:
@@ -155,8 +148,9 @@ class Layers:
         """`layer.forward(x)` passes torch by. It shows on the stack, and is traced until it returns."""
         if frame.f_code not in self._forwards:
             return
-        module, *given = _arguments_of(frame) or [None]
-        if self.open and self.open[-1] is module:
+        innermost = self.open[-1] if self.open else self
+        module, *given = _arguments_of(frame, innermost) or [None]
+        if module is innermost:
             self.inherited.add(frame.f_code)
         elif isinstance(module, nn.Module):
             begun, tracer, debugger = self._begin(module, tag.caller, given), sys.gettrace(), tag.debugger
@@ -175,19 +169,22 @@ class Layers:
     def _begin(self, module: nn.Module, run: LineRun, given: Any) -> _Begun:
         recording = self.recording
         with private.without_function_modes():
-            shapes, _, nbytes = _sizes([v for v in given if isinstance(v, Tensor)] or tensors_within(given))
-        begun = _Begun(module, run, len(self.calls), recording.call, len(recording.rows), shapes, nbytes)
-        recording.call = begun.number
+            is_simple = len(given) == 1 and type(given[0]) is Tensor
+            tensors = given if is_simple else [v for v in given if isinstance(v, Tensor)]
+            shapes, _, nbytes = _sizes(tensors or tensors_within(given))
+        begun = module, run, len(self.calls), recording.call, len(recording.rows), shapes, nbytes
+        recording.call = len(self.calls)
         self.calls.append(_OPEN)
         self.open.append(module)
-        self.number_of(module)
+        if id(module) not in self._numbers:
+            self.number_of(module)
         return begun
 
     def _end(self, begun: _Begun, result: Any) -> None:
         recording = self.recording
         module, run, number, outer, first_row, inputs, input_bytes = begun
         with private.without_function_modes():
-            outputs = [result] if isinstance(result, Tensor) else tensors_within(result)
+            outputs = [result] if type(result) is Tensor else tensors_within(result)
             sizes = _sizes(outputs)
             if outputs and not outputs[0].is_nested:
                 if isinstance(module, _KERNEL_FREE):
@@ -195,17 +192,14 @@ class Layers:
                 if recording.phase == FORWARD:
                     recording.show(run, (outputs[0].shape, outputs[0].dtype))
         where = self._numbers[id(module)], outer if number else -1, run.site.index, recording.recomputing
-        self.calls[number] = Call._make((*where, inputs, input_bytes, *sizes))
+        self.calls[number] = tuple.__new__(Call, (*where, inputs, input_bytes, *sizes))
         self.open.pop()
         recording.call = outer
 
     def _pass_through(self, module: nn.Module, result: Tensor, run: LineRun, first_row: int) -> None:
         """Some layers have DMAs by definition even when they launch no kernel."""
         recording = self.recording
-        if all(
-            recording.kernels[recording.row(at).kernel] == VIEW
-            for at in range(first_row, len(recording.rows))
-        ):
+        if first_row == len(recording.rows):
             n = result.numel()
             if isinstance(module, _DROPOUT):
                 work = Work(dma_input=n, dma_weights=1, dma_output=0 if module.inplace else n)

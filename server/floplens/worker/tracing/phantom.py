@@ -9,6 +9,8 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from math import prod
 from operator import mul
 from typing import NamedTuple
 
@@ -18,7 +20,6 @@ from floplens.worker.tracing import private
 
 _CPU = torch.device("cpu")
 _SPACING = 512
-_empty = torch.empty
 
 
 class Layout(NamedTuple):
@@ -49,6 +50,12 @@ _WRAP = _START + len(_arena) // 4
 _next = _START
 
 
+@cache
+def _empty(dtype: torch.dtype) -> torch.Tensor:
+    """Its `new` takes half the time of `torch.empty`."""
+    return torch.empty(0, dtype=dtype)
+
+
 def make(layout: Layout) -> tuple[torch.Tensor, torch.UntypedStorage]:
     """With a storage of its own. Call it with no function mode on."""
     # Storages overlap, but each starts at its own address: libraries find tied weights by `data_ptr()`.
@@ -57,12 +64,18 @@ def make(layout: Layout) -> tuple[torch.Tensor, torch.UntypedStorage]:
     shape, stride, dtype, nbytes = layout
     storage = private.storage_at(_next, _CPU, nbytes)
     with private.ready.without_dispatch_modes:
-        return _empty(0, dtype=dtype).set_(storage, 0, shape, stride), storage
+        return _empty(dtype).new().set_(storage, 0, shape, stride), storage
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     shape, stride = tuple(tensor.shape), tensor.stride()
     return Layout(shape, stride, tensor.dtype, _span(shape, stride) * tensor.element_size())
+
+
+@lru_cache(maxsize=1024)
+def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    stride = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(shape, stride, dtype, prod(shape) * dtype.itemsize)
 
 
 def is_phantom(memory: torch.UntypedStorage) -> bool:

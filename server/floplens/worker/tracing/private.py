@@ -35,10 +35,14 @@ function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 subclasses_on: Callable[[], bool] = _C._is_torch_function_enabled
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 NO_TORCH_FUNCTION: object = _C._disabled_torch_function_impl
 HigherOrderOperator: type = torch._ops.HigherOrderOperator
 _is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled
+_fp32_precision = getattr(_C, "_get_fp32_precision_getter", None)
+_PRECISION_NAMES = {"matmul": "matmul", "convolution": "conv", "recurrent": "rnn"}
+_is_excluded, _PYTHON = _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.Python
 _default_dtype = _C.get_default_dtype
 
 
@@ -81,7 +85,7 @@ def without_modes() -> Iterator[None]:
 def without_callers_modes() -> Iterator[None]:
     """Takes off those that are on, and leaves room for others."""
     with ExitStack() as undo:
-        for _ in range(_C._len_torch_function_stack()):
+        for _ in range(function_mode_count()):
             undo.callback(push_function_mode, pop_function_mode())
         undo.enter_context(_python_dispatch._disable_current_modes())
         yield
@@ -104,22 +108,20 @@ def surroundings() -> tuple[object, ...]:
 
 def is_plain() -> bool:
     """Whether no autocast, transform or further dispatch mode stands between a function and its operators."""
-    is_altered, mode_count, _, _ = surroundings()
-    return not is_altered and mode_count == 1 and is_tracing()
+    is_altered = _is_autocasting() or transforms_active() or forward_ad._current_level >= 0
+    return not is_altered and dispatch_mode_count() == 1 and not _is_excluded(_PYTHON)
 
 
 def is_tracing() -> bool:
     """Whether an operator called now would reach a dispatch mode."""
-    excluded = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
-    return bool(dispatch_mode_count()) and not excluded
+    return bool(dispatch_mode_count()) and not _is_excluded(_PYTHON)
 
 
-def tf32_allowed() -> tuple[bool, bool, bool]:
-    """For products, convolutions and recurrent layers, in whichever of torch's two ways it was set."""
-    if not hasattr(_C, "_get_fp32_precision_getter"):
-        return _C._get_cublas_allow_tf32(), _C._get_cudnn_allow_tf32(), _C._get_cudnn_allow_tf32()
-    read = _C._get_fp32_precision_getter
-    return read("cuda", "matmul") == "tf32", read("cuda", "conv") == "tf32", read("cuda", "rnn") == "tf32"
+def tf32_allowed(kind: str) -> bool:
+    """For "matmul", "convolution" or "recurrent", in whichever of torch's two ways it was set."""
+    if _fp32_precision is None:
+        return bool(_C._get_cublas_allow_tf32() if kind == "matmul" else _C._get_cudnn_allow_tf32())
+    return bool(_fp32_precision("cuda", _PRECISION_NAMES[kind]) == "tf32")
 
 
 def attention_order() -> list[int]:

@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -52,13 +54,15 @@ class Recording:
         self.call = 0
         """The innermost open call of a layer. Work outside any, such as the loss, is the root's."""
         self.recomputing = False
+        self.operators = 0
+        """How many have run, views included."""
         self.kernels: list[Kernel] = []
         self.rows: list[tuple[int, int, int, int, int, Sequence[int], Sequence[int]]] = []
         self.allocations: list[Storage | Allocation] = []
         self.waits: list[Wait] = []
         self.assumptions: dict[Assumption, None] = {}
-        self.replayed: dict[object, list[int]] = {}
-        """The numbers that each replay's kernels have here."""
+        self.replayed: dict[object, list[Any]] = {}
+        """The rows of each replay, with the numbers that their kernels have here."""
         self._kernel_numbers: dict[Kernel, int] = {}
         self._numbers_by_id: dict[int, tuple[int, Kernel]] = {}
         self._node_numbers: list[int] = []
@@ -141,12 +145,17 @@ class Recording:
     ) -> None:
         number = self.kernel_number(kernel)
         self.rows.append((number, self.call, run.site.index, self.phase, self.stream, reads, writes))
+        self.add_view(run, result)
+
+    def add_view(self, run: LineRun, result: Any) -> None:
+        """It costs nothing and has no row, but the line shows its shape."""
+        self.operators += 1
         if self.phase == FORWARD:
             if type(result) in (tuple, list) and result:
                 result = result[0]
             if isinstance(result, Tensor) and not result.is_nested:
                 self.show(run, (result.shape, result.dtype))
-        if len(self.rows) > MAX_OPERATORS:
+        if self.operators > MAX_OPERATORS:
             raise TooManyOperators(f"the model runs more than the limit of {MAX_OPERATORS:,} operators")
 
     def show(self, run: LineRun, shown: Any) -> None:
@@ -168,7 +177,5 @@ class Recording:
         return Rows._make(zip(*self.rows, strict=True)) if self.rows else Rows._make(() for _ in Rows._fields)
 
     def allocation_records(self) -> list[Allocation]:
-        make = Allocation._make
-        return [
-            make((each.nbytes, each.start, each.end, each.memory, each.role)) for each in self.allocations
-        ]
+        fields = map(attrgetter(*Allocation._fields), self.allocations)
+        return list(map(partial(tuple.__new__, Allocation), fields))

@@ -5,7 +5,7 @@ record, the first call with a key is observed, and later ones get its rows and s
 trace's time is spent here.
 """
 
-import sys
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -36,16 +36,8 @@ def _scan(
             own = live[value.untyped_storage()._cdata]
             if (trained := value.requires_grad) and _is_grad_enabled():
                 raise Unusual
-            key += (
-                value.shape,
-                value.stride(),
-                value.dtype,
-                trained,
-                own.state,
-                own.weight,
-                own.foreign,
-                own.memory,
-            )
+            facts = own.state, own.weight, own.foreign, own.memory
+            key += value.shape, value.stride(), value.dtype, trained, facts
             for earlier in storages:
                 if earlier is own:  # `query is key` changes what runs
                     key.append(bytes([t is value for t in tensors] + [other is own for other in storages]))
@@ -75,8 +67,8 @@ def call(simulation: Simulation, function: Any, args: Any, kwargs: dict[str, Any
         name = simulation.pure_names[function] = purity.name_if_pure(function)
     if not name or not simulation.replay_key or FORMULAS:
         return function(*args, **kwargs)
-    key: list[Any] = [name, simulation.replay_key, simulation.destination, *simulation.default_memory]
-    key += private.surroundings()
+    key: list[Any] = [name, simulation.replay_key, simulation.destination, private.surroundings()]
+    key += simulation.default_memory
     if "attention" in name:
         key += private.attention_order()
     tensors: list[Tensor] = []
@@ -92,10 +84,14 @@ def call(simulation: Simulation, function: Any, args: Any, kwargs: dict[str, Any
         return function(*args, **kwargs)
     signature = tuple(key)
     replay = REPLAYS.get(signature)
-    if replay is None or (replay and replay.tf32 and replay.tf32 != simulation.tf32_switches()):
+    if replay and replay.tf32:
+        for kind, allowed in replay.tf32.items():
+            if simulation.uses_tf32(kind) != allowed:
+                replay = None
+    if replay is None:
         return replay_learning.observed(simulation, signature, function, args, kwargs, tensors, storages)
     recording = simulation.recording
-    if not replay or (recording is not None and len(recording.rows) > MAX_OPERATORS):
+    if not replay or (recording is not None and recording.operators > MAX_OPERATORS):
         return function(*args, **kwargs)
     result = None
     if replay.runs:
@@ -115,9 +111,9 @@ def _follow(
     storages: list[Storage],
 ) -> Any:
     """`result` is that of the function, if the replay has it run."""
-    numbers, first, sources = list[int](), 0, 0
-    if recording is not None and replay.rows:
-        line = simulation.line = recording.sites.locate(sys._getframe(3))
+    numbers, first, sources = [], 0, 0
+    if recording is not None and replay.operators:
+        line = simulation.line = recording.sites.locate(_getframe(3))
         for at in replay.touched:
             storage = storages[at]
             sources |= storage.sources
@@ -125,7 +121,9 @@ def _follow(
                 recording.adopt(storage)
             if storage.parameter >= 0:
                 line.site.parameters.add(storage.parameter)
-        numbers, first = [storage.number for storage in storages], len(recording.rows)
+        first = len(recording.rows)
+        for storage in storages:
+            numbers.append(storage.number)
     for at, state in replay.states:
         storages[at].state = state
     for nbytes, state, weight, memory, start, end, layout in replay.made:
@@ -140,23 +138,22 @@ def _follow(
             if kept is None:
                 recording.allocations.append(Allocation(nbytes, first + start, first + end, memory, OTHER))
             else:
-                recording.enter(kept, first + start)
-    if recording is not None and replay.rows:
-        kernels = recording.replayed.get(replay)
-        if kernels is None:
-            kernels = recording.replayed[replay] = [
-                recording.kernel_number(row.kernel) for row in replay.rows
-            ]
+                kept.recording, kept.number, kept.start = recording, numbers[-1], first + start
+                recording.allocations.append(kept)
+    if recording is not None and replay.operators:
+        rows = recording.replayed.get(replay)
+        if rows is None:
+            rows = [(recording.kernel_number(row.kernel), row.reads, row.writes) for row in replay.rows]
+            recording.replayed[replay] = rows
         call, site, phase, stream = recording.call, line.site.index, recording.phase, recording.stream
-        number_of = numbers.__getitem__
-        for kernel, (_, reads, writes) in zip(kernels, replay.rows):  # noqa: B905  (strict is slower)
-            reads, writes = reads and [*map(number_of, reads)], writes and [*map(number_of, writes)]
-            recording.rows.append((kernel, call, site, phase, stream, reads, writes))
+        for kernel, reads, writes in rows:
+            recording.rows.append((kernel, call, site, phase, stream, reads(numbers), writes(numbers)))
+        recording.operators += replay.operators
         if replay.shown:
             recording.show(line, replay.shown)
     if replay.runs:
         return result
+    if replay.container is None and (at := replay.results[0]) >= 0:
+        return tensors[at]
     tensors.append(None)
-    if replay.container is None:
-        return tensors[replay.results[0]]
-    return replay.container(map(tensors.__getitem__, replay.results))
+    return replay.container and replay.container(map(tensors.__getitem__, replay.results))

@@ -3,8 +3,9 @@
 A call that depends on values, or that is unusual in any way, gets no replay and always takes the long way.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,24 @@ from floplens.worker.tracing import phantom, private, purity, shape_cache
 from floplens.worker.tracing.simulation import Observation, Simulation
 from floplens.worker.tracing.storages import MADE_UP, ORDINARY, Storage
 
-TRIVIAL: set[Any] = set()
-"""Functions that have turned out to run no operator."""
+TRIVIAL: set[Any] = {
+    getattr(Tensor, name).__get__ for name in "shape dtype ndim requires_grad grad_fn".split()
+}
+"""Functions that run no operator. Others are added as they turn out so."""
 _IDLE = frozenset("to type_as float half bfloat16 contiguous dropout".split())
 """If one of these runs no operator and returns its operand, it has done nothing."""
+
+
+Picker = Callable[[Sequence[int]], Sequence[int]]
+"""Takes some of a list's entries."""
+
+
+def _picker(places: Sequence[int]) -> Picker:
+    return (
+        itemgetter(*places)
+        if len(places) > 1
+        else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    )
 
 
 class Made(NamedTuple):
@@ -37,8 +52,8 @@ class Made(NamedTuple):
 
 class ReplayedRow(NamedTuple):
     kernel: Kernel
-    reads: Sequence[int]
-    writes: Sequence[int]
+    reads: Picker
+    writes: Picker
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +63,8 @@ class Replay:
     runs: bool
     """The function itself gives the results, which are views or small and known."""
     zeroed: bool
-    tf32: object
+    tf32: dict[str, bool]
+    operators: int
     rows: list[ReplayedRow]
     touched: list[int]
     made: list[Made]
@@ -73,6 +89,7 @@ class _Call(NamedTuple):
     states: list[int]
     sizes: list[int]
     first_row: int
+    operators: int
 
 
 def observed(
@@ -85,8 +102,9 @@ def observed(
     storages: list[Storage],
 ) -> Any:
     """Makes the call, and learns its replay. `tensors` are its operands, and `storages` theirs."""
-    first_row = len(simulation.recording.rows) if simulation.recording else 0
-    call = _Call(tensors, storages, [s.state for s in storages], [s.nbytes for s in storages], first_row)
+    recording = simulation.recording
+    so_far = (len(recording.rows), recording.operators) if recording else (0, 0)
+    call = _Call(tensors, storages, [s.state for s in storages], [s.nbytes for s in storages], *so_far)
     observation = simulation.observation = Observation()
     try:
         result = function(*args, **kwargs)
@@ -172,13 +190,26 @@ def _replay(simulation: Simulation, observation: Observation, runs: bool, result
     computes_much = observation.computed > 1 or (bool(made) and (container is not None or len(made) > 1))
     if computes_much if runs else observation.wrote_values:
         raise Unusual
-    rows = []
+    rows, touched = [], set[int]()
     if recording is not None:
         place_of = {storage.number: at for at, storage in enumerate(named) if storage.recording is recording}
         for row in map(recording.row, range(first, len(recording.rows))):
             reads, writes = (tuple(place_of[number] for number in part) for part in (row.reads, row.writes))
-            rows.append(ReplayedRow(recording.kernels[row.kernel], reads, writes))
-    touched = sorted({at for row in rows for at in row.reads if at < len(call.storages)})
-    shown = simulation.line.result if rows and simulation.line else None
+            rows.append(ReplayedRow(recording.kernels[row.kernel], _picker(reads), _picker(writes)))
+            touched.update(at for at in reads if at < len(call.storages))
+    operators = recording.operators - call.operators if recording else 0
+    shown = simulation.line.result if operators and simulation.line else None
     states, zeroed = _changed_states(observation, call), runs and observation.zeroed
-    return Replay(runs, zeroed, observation.tf32, rows, touched, made, states, results, container, shown)
+    return Replay(
+        runs,
+        zeroed,
+        observation.tf32,
+        operators,
+        rows,
+        sorted(touched),
+        made,
+        states,
+        results,
+        container,
+        shown,
+    )

@@ -41,8 +41,7 @@ MAX_REAL_TOTAL_BYTES = 2**31
 REMARKABLE_BYTES = 2**20
 
 _AS_THEY_ARE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
-_TF32_SWITCHES = {"matmul": 0, "convolution": 1, "recurrent": 2}
-"""For each kind of kernel, its place in `private.tf32_allowed`."""
+_TF32_KINDS = ("matmul", "convolution", "recurrent")
 _default_dtype = torch.get_default_dtype
 
 
@@ -66,8 +65,8 @@ class Observation:
     wrote_values: bool = False
     zeroed: bool = False
     is_unusual: bool = False
-    tf32: object = None
-    """The switches for TF32, if a kernel depended on them."""
+    tf32: dict[str, bool] = field(default_factory=dict)
+    """Whether it was allowed, for each kind of kernel that asked."""
 
 
 class _Current(threading.local):
@@ -200,7 +199,7 @@ class Simulation:
         """Where a factory puts its result. Inside one of torch's functions, that is with its operands."""
         if self.destination is not None:
             return self.destination
-        if (operand := next(tensors_in(self.arguments), None)) is not None:
+        if self.arguments and (operand := next(tensors_in(self.arguments), None)) is not None:
             return self.storages.memory(operand)
         if private.running_node() is not None and not self.arguments:
             return DEVICE
@@ -335,9 +334,9 @@ class Simulation:
             storage.state = state
         return state
 
-    def tf32_switches(self) -> tuple[bool, ...]:
-        products, *others = private.tf32_allowed()
-        return products if self.products_in_tf32 is None else self.products_in_tf32, *others
+    def uses_tf32(self, kind: str) -> bool:
+        is_chosen = kind == "matmul" and self.products_in_tf32 is not None
+        return bool(self.products_in_tf32) if is_chosen else private.tf32_allowed(kind)
 
     def _as_run(self, kernel: Kernel, memory: int, operands: list[Storage], copies: bool) -> Kernel:
         """The kernel in the place where it runs, and in the type in which it computes there."""
@@ -345,11 +344,11 @@ class Simulation:
             return _variant(kernel, kernel.dtype, LINK)
         if memory != DEVICE:
             return _variant(kernel, kernel.dtype, HOST) if memory != META else formulas.NOTHING
-        if kernel.dtype == "float32" and kernel.kind in _TF32_SWITCHES and self.gpu is not None:
-            switches = self.tf32_switches()
+        if kernel.dtype == "float32" and kernel.kind in _TF32_KINDS and self.gpu is not None:
+            uses_tf32 = self.uses_tf32(kernel.kind)
             if self.observation is not None:
-                self.observation.tf32 = switches
-            if switches[_TF32_SWITCHES[kernel.kind]]:
+                self.observation.tf32[kernel.kind] = uses_tf32
+            if uses_tf32:
                 return _variant(kernel, "tf32", DEVICE)
         return kernel
 

@@ -26,23 +26,26 @@ ORDINARY = (torch.Tensor, torch.nn.Parameter)
 class Storage(weakref.ref[torch.UntypedStorage]):
     """It has the fields of an `Allocation`, as of the last recording that met it."""
 
+    __slots__ = """key nbytes state memory weight parameter sources foreign pinned recording number start end
+        role""".split()
     key: int
     nbytes: int
     state: int
     memory: int
-    weight = False
+    weight: bool
     """It is a parameter or a buffer, or was made from them alone."""
-    parameter = -1
-    sources = 0
+    parameter: int
+    sources: int
     """A bit for each of the model's input tensors that it was computed from."""
-    foreign = False
+    foreign: bool
     """It was made out of our sight."""
-    pinned = False
+    pinned: bool
     """The code has asked for it to be on the host."""
-    recording: Any = None
-    number = start = -1
-    end = NEVER
-    role = OTHER
+    recording: Any
+    number: int
+    start: int
+    end: int
+    role: int
 
 
 class StorageTracker:
@@ -61,8 +64,13 @@ class StorageTracker:
 
     def add(self, untyped: torch.UntypedStorage, nbytes: int, state: int, memory: int) -> Storage:
         storage = Storage(untyped, self._on_death)
-        storage.key, storage.nbytes, storage.state, storage.memory = untyped._cdata, nbytes, state, memory
-        self.live[storage.key] = storage
+        key = untyped._cdata
+        self.live[key] = storage
+        storage.key, storage.nbytes, storage.state = key, nbytes, state
+        storage.memory, storage.recording, storage.sources = memory, None, 0
+        storage.weight = storage.foreign = storage.pinned = False
+        storage.parameter = storage.number = storage.start = -1
+        storage.end, storage.role = NEVER, OTHER
         return storage
 
     def of(self, tensor: torch.Tensor) -> Storage:
@@ -77,6 +85,8 @@ class StorageTracker:
         return storage
 
     def all_of(self, tensor: torch.Tensor) -> list[Storage]:
+        if type(tensor) in ORDINARY and tensor.layout is torch.strided:
+            return [self.of(tensor)]
         return list(map(self.of, dense_parts(tensor)))
 
     def state(self, tensor: torch.Tensor) -> int:
