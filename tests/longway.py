@@ -19,11 +19,12 @@ EVERYTHING = Scope(
 
 
 def trace(make, target="a100", **options):
-    """`make` returns the model and its inputs."""
+    """`make` returns the model and its inputs. A dict after them holds those that go by name."""
 
     def subject():
         model, *inputs = make()
-        return Subject(model, tuple(inputs), {})
+        by_name = inputs.pop() if inputs and isinstance(inputs[-1], dict) else {}
+        return Subject(model, tuple(inputs), by_name)
 
     gpu = DEVICES[target].gpu if target != "cpu" else None
     with ExitStack() as undo:

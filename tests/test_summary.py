@@ -1,7 +1,11 @@
 """`floplens.summary` on live modules."""
 
 import copy
+import importlib
 import random
+import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,3 +134,109 @@ def test_a_failure_is_part_of_the_report(capsys):
     (model,) = floplens.summary(nn.Linear(3, 4), torch.ones(2, 5)).to_dict()["models"]
     assert (model["status"], model["total"]["macs"]) == ("error", None)
     assert "expects 3 features, but got 5" in capsys.readouterr().out
+
+
+def test_a_module_that_is_first_imported_meanwhile_is_whole(write, monkeypatch):
+    source = """
+        from torch import compile
+        from torch.distributed import all_reduce
+
+        TABLE = torch.ones(1024, 1024)
+    """
+    monkeypatch.syspath_prepend(write(source, "imported_late.py").parent)
+
+    class Importing(nn.Module):
+        def forward(self, x):
+            return x @ importlib.import_module("imported_late").TABLE
+
+    assert total(Importing(), input_size=(2, 1024))["macs"] == 2 * 1024 * 1024
+    late = sys.modules.pop("imported_late")
+    assert late.TABLE.sum() == 1024 * 1024 and late.all_reduce is torch.distributed.all_reduce
+    assert type(late.compile(nn.ReLU())).__module__.startswith("torch._dynamo")
+
+
+def test_a_thread_that_trains_the_same_model_meanwhile_gets_the_same_weights():
+    def train(beside):
+        torch.manual_seed(0)
+        random.seed(0)
+        turns, failures = threading.Barrier(2, timeout=60), []
+
+        class Net(nn.Sequential):
+            def forward(self, x):
+                if threading.current_thread() is threading.main_thread():
+                    turns.wait()  # the other thread trains from here
+                    turns.wait()  # to here
+                return super().forward(x)
+
+        model = Net(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Dropout(), nn.Linear(300, 300))
+
+        def work():
+            turns.wait()
+            try:
+                optimizer = torch.optim.SGD([*model.parameters(), *nn.Linear(4, 4).parameters()], 0.1)
+                for _ in range(3):
+                    with torch.autocast("cpu"):
+                        model(torch.randn(4, 8) * random.random()).sum().backward()
+                    optimizer.step()
+            except Exception as error:
+                failures.append(error)
+            turns.wait()
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        beside(model, turns)
+        thread.join()
+        assert failures == []
+        return model.state_dict(), torch.rand(1).item(), random.random()
+
+    alone = train(lambda model, turns: (turns.wait(), turns.wait()))
+    watched = train(lambda model, _: total(model, input_size=(4, 8), train=True, precision="amp-bf16"))
+    torch.testing.assert_close(watched, alone, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="jagged tensors are a prototype")
+@pytest.mark.parametrize("target", ["a100", "cpu"])
+def test_jagged_attention_trains(target):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q = super().forward(x).unflatten(-1, (4, 16)).transpose(1, 2)
+            return nn.functional.scaled_dot_product_attention(q, q, q).transpose(1, 2).values()
+
+    x = torch.nested.nested_tensor([torch.ones(300, 64), torch.ones(500, 64)], layout=torch.jagged)
+    macs = total(Attention(64, 64), x, train=True, target=target)["macs"]
+    assert macs == 2 * 800 * 64 * 64 + 3 * 2 * 64 * (300**2 + 500**2)
+
+
+def test_watching_replaces_no_attribute_and_so_leaves_checkpoints_on():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "num_hidden_layers": 8, "vocab_size": 64, "intermediate_size": 1024}
+    model = transformers.MistralModel(transformers.MistralConfig(**sizes))
+    classes = {
+        base for layer in model.modules() for base in type(layer).__mro__ if "torch" not in base.__module__
+    }
+    before, seen = {each: dict(vars(each)) for each in classes}, []
+    model.norm.register_forward_hook(lambda *_: seen.append({each: dict(vars(each)) for each in classes}))
+
+    def peak():
+        report = floplens.summary(model, input_size=(16, 2048), train=True, verbose=False, target="a100")
+        return report.to_dict()["models"][0]["memory"]["peak_bytes"]
+
+    plain = peak()
+    model.gradient_checkpointing_enable()
+    assert peak() < plain / 3 and seen[0] == before
+
+
+def test_what_a_model_keeps_in_objects_and_closures_is_left_alone():
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(300, 300)
+            self.cache = SimpleNamespace(entries=[])
+            self.apply_weight = lambda x: x @ self.weight
+
+        def forward(self, x):
+            self.cache.entries.append(x)
+            return self.apply_weight(x)
+
+    model = Remembering()
+    assert total(model, input_size=(2, 300), train=True)["macs"] == 2 * 2 * 300 * 300
+    assert model.cache.entries == [] and model.weight.grad is None

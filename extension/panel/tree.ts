@@ -1,5 +1,5 @@
 /** Turns the view's flat list of layers into the tree that the table and the charts draw. */
-import type { Cost, Layer, FileLine, View } from "../src/protocol";
+import type { Cost, FileLine, Layer, View } from "../src/protocol";
 import { growth } from "./units";
 
 export interface Node {

@@ -10,7 +10,7 @@ import {
   workspace,
 } from "vscode";
 import { messageOf } from "./plainText";
-import type { ModelRef, FileLine, View } from "./protocol";
+import type { FileLine, ModelRef, View } from "./protocol";
 import { isPython, type Servers } from "./servers";
 import { readSetting } from "./settings";
 

@@ -26,6 +26,7 @@ def figures(session, write):
     def count(source, input, **options):
         (model,) = session.profile(write(source), "Net()", input, **{"target": "a100", **options})._models
         assert model.ok, model.result.failure
+        assert not any("path for a CPU" in message for _, message in model.figures.assumptions)
         return model.figures
 
     return count

@@ -17,9 +17,8 @@ _CHANGING = re.compile(
     r"(add|set|append|extend|update|insert|register|pop|remove|merge|sort|reverse|defrost)($|_|default)"
 )
 _REGISTERING = re.compile(r"register|formula|custom_op|library\.|\.impl", re.IGNORECASE)
-_SETTING_UP = re.compile(
-    r"sys\.path\.|site\.addsitedir|torch\.set_default_(dtype|tensor_type)|torch\.set_float32"
-)
+_SETTING_UP = re.compile(r"sys\.path\.|site\.addsitedir|torch\.set_default_(dtype|tensor_type)")
+_CHOOSING_KERNELS = re.compile(r"torch\.set_float32|(torch\.)?backends\.|cudnn\.")
 _SCRIPTING = frozenset(
     "backward step fit train_step save save_image zero_grad launch spawn run main sleep input".split()
 )
@@ -97,7 +96,7 @@ def _is_script(node: ast.stmt) -> bool:
 
 
 def _describe(statement: Statement) -> None:
-    node = statement.node
+    node, chooses_kernels = statement.node, False
     for part in in_scope(node):
         if isinstance(part, _DEFINITIONS):
             statement.binds.add(part.name)
@@ -107,6 +106,7 @@ def _describe(statement: Statement) -> None:
             statement.binds.add(part.id)
         elif isinstance(part, (ast.Attribute, ast.Subscript)) and isinstance(part.ctx, ast.Store):
             statement.changes.add(root_name(part))
+            chooses_kernels |= bool(_CHOOSING_KERNELS.match(dotted(part)))
         elif isinstance(part, ast.Expr) and isinstance(part.value, ast.Call):
             callee = part.value.func
             if isinstance(callee, ast.Attribute) and _CHANGING.match(callee.attr):
@@ -116,6 +116,7 @@ def _describe(statement: Statement) -> None:
             while isinstance(callee, ast.Call):
                 callee = callee.func
             name = dotted(callee)
+            chooses_kernels |= bool(_CHOOSING_KERNELS.match(name))
             statement.eager |= bool(
                 _SETTING_UP.match(name) or (_REGISTERING.search(name) and name != "atexit.register")
             )
@@ -128,6 +129,7 @@ def _describe(statement: Statement) -> None:
     elif isinstance(node, ast.Import):
         statement.eager = node.names[0].name in ("typing", "dataclasses")
     statement.eager &= not statement.in_main or "sys" in statement.changes
+    statement.eager |= chooses_kernels
     statement.replaces = isinstance(node, (ast.Assign, ast.ImportFrom, *_DEFINITIONS))
 
 

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from floplens.protocol.trace import Geometry
-from floplens.worker.formulas.operands import TABLE, Counted, Formula, Operands, counts, stored, sums, whole
+from floplens.worker.formulas.operands import (
+    TABLE,
+    Counted,
+    Formula,
+    Operands,
+    counts,
+    elements,
+    stored,
+    sums,
+    whole,
+)
 
 
 def _is_sparse(tensor: Tensor) -> bool:
@@ -156,6 +166,24 @@ def _euclidean(call: Operands) -> Counted:
         count * depth,
         count + 2 * (call[0].numel() + call[1].numel()),
         geometry=Geometry(prod(batch), rows, columns, depth),
+    )
+
+
+@counts("matmul linear")
+def _of_nested(call: Operands) -> Counted:
+    """Other tensors turn these into `mm` and its kin."""
+    count, depth = call.out.numel(), call[0].shape[-1]
+    geometry = Geometry(1, count // call.out.shape[-1], call.out.shape[-1], depth)
+    return sums("matmul", count, count * depth, count * (call.get("bias") is not None), geometry=geometry)
+
+
+@counts("matmul_backward linear_backward")
+def _of_nested_backward(call: Operands) -> Counted:
+    gradient, source = call.get("grad", call.get("grad_output")), call["self"]
+    wanted = sum(call.get("mask", call.get("output_mask"))[:2])
+    geometry = Geometry(wanted, gradient.numel() // gradient.shape[-1], gradient.shape[-1], source.shape[-1])
+    return sums(
+        "matmul", elements(call.outputs), wanted * gradient.numel() * source.shape[-1], geometry=geometry
     )
 
 

@@ -127,6 +127,15 @@ def _type(simulation: Simulation, function: Any, args: Any, kwargs: dict[str, An
     return moved(simulation, function(tensor, name.replace(".cuda.", ".")), memory)
 
 
+def _by_position(simulation: Simulation, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The one other function that takes a device without its keyword."""
+    named = next((each for each in args[1:] if isinstance(each, (str, torch.device))), None)
+    if named is None:
+        return function(*args, **kwargs)
+    memory = simulation.destination = memory_named(simulation, named)
+    return moved(simulation, function(*(CPU if each is named else each for each in args), **kwargs), memory)
+
+
 def _asking(answer: Callable[[torch.device], object]) -> Handler:
     return lambda simulation, function, args, kwargs: answer(device_of(simulation, args[0]))
 
@@ -135,9 +144,9 @@ _Tensor: Any = Tensor
 HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.to, Tensor.type_as), _to),
     **dict.fromkeys((Tensor.cpu, Tensor.pin_memory), _cpu),
+    private.nested_from_list: _by_position,
     Tensor.cuda: _cuda,
     Tensor.type: _type,
-    Tensor.record_stream: lambda simulation, function, args, kwargs: None,
     Tensor.is_pinned: _asking(lambda device: device == CPU),
     Tensor.get_device: _asking(lambda device: 0 if device == FIRST_GPU else -1),
     _Tensor.device.__get__: _asking(lambda device: device),
@@ -182,7 +191,11 @@ def legacy_tensor(original: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def wrapper_subclass(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Such a tensor is wherever the tensors inside it are."""
-    return original(*args, **{**kwargs, "device": CPU} if kwargs.get("device") == FIRST_GPU else kwargs)
+
+    def on_cpu(value: Any) -> Any:
+        return CPU if type(value) is torch.device and value.type == "cuda" else value
+
+    return original(*map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
 
 
 def storage_size(original: Any, untyped: torch.UntypedStorage) -> int:

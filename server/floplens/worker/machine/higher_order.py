@@ -10,27 +10,57 @@ from floplens.worker.machine.fused import FlexAttention
 from floplens.worker.tracing import private
 from floplens.worker.tracing.simulation import Simulation
 
+_SAMPLED_BLOCKS = 16
 
-def _density(simulation: Simulation, queries: int, keys: int, block_mask: tuple[Any, ...]) -> float:
+
+def _by_corners(simulation: Simulation, mask: Any, lengths: tuple[int, int], sides: tuple[int, int]) -> Any:
+    """For evenly spaced rows of blocks, whether each block has a corner that the mask's function leaves."""
+    rows, columns = (ceil(length / side) for length, side in zip(lengths, sides, strict=True))
+    sampled = min(rows, _SAMPLED_BLOCKS)
+    blocks = [(2 * at + 1) * rows // (2 * sampled) for at in range(sampled)], range(columns)
+    recording, layers = simulation.recording, simulation.layers
+    simulation.record_into(None, None)
+    try:
+        queries, keys = (
+            torch.tensor([min(at * side + end, length - 1) for at in numbers for end in (0, side - 1)]).cuda()
+            for numbers, length, side in zip(blocks, lengths, sides, strict=True)
+        )
+        first = queries.new_zeros(())
+        left = mask(first, first, queries[:, None], keys[None]).expand(len(queries), len(keys))
+        return left.reshape(sampled, 2, columns, 2).any(3).any(1)
+    except (RuntimeError, IndexError, TypeError):
+        return None  # it can take only one pair at a time
+    finally:
+        simulation.record_into(recording, layers)
+
+
+def _density(simulation: Simulation, lengths: tuple[int, int], block_mask: tuple[Any, ...]) -> float:
     """The share of the blocks of scores that the mask leaves. Its tuple has lengths only in newer torch."""
-    tables = [item for item in block_mask if item is None or isinstance(item, Tensor)]
-    partial_counts, _, full_counts, *_ = tables
-    *_, rows, columns = (item for item in block_mask if isinstance(item, int))
+    partial_counts, _, full_counts, *_ = (
+        item for item in block_mask if item is None or isinstance(item, Tensor)
+    )
+    *_, height, width = (item for item in block_mask if isinstance(item, int))
+    rows, columns = ceil(lengths[0] / height), ceil(lengths[1] / width)
     counts = [each for each in (partial_counts, full_counts) if each is not None]
     with private.without_modes():
-        if not simulation.values_known(*counts):
-            simulation.assume(
-                "The block mask is not known here, so the time is that of attention in full.", True
+        is_known = all(map(simulation.is_real, counts))
+    corners = None if is_known else _by_corners(simulation, block_mask[-1], lengths, (height, width))
+    with private.without_modes():
+        if corners is not None and simulation.is_real(corners):
+            return float(corners.double().mean())
+        if simulation.values_known(*counts):
+            return min(
+                sum(float(each[..., :rows].sum(-1).double().mean()) for each in counts) / (rows * columns),
+                1.0,
             )
-            return 1.0
-        blocks = sum(float(each[..., : ceil(queries / rows)].sum(-1).double().mean()) for each in counts)
-    return min(blocks / (ceil(queries / rows) * ceil(keys / columns)), 1.0)
+    simulation.assume("The block mask is not known here, so the time is that of attention in full.", True)
+    return 1.0
 
 
 def _flex_attention(simulation: Simulation, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     _, block_mask, *_ = rest
     simulation.assume("FlexAttention counts as compiled. Its score function and its mask's are not counted.")
-    density = _density(simulation, query.shape[2], key.shape[2], block_mask)
+    density = _density(simulation, (query.shape[2], key.shape[2]), block_mask)
     result, statistics = FlexAttention.apply(query, key, value, density)
     has_maxima = hasattr(torch.nn.attention.flex_attention, "AuxOutput")
     return result, statistics, *[statistics.detach()] * has_maxima

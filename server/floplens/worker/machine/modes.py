@@ -22,6 +22,8 @@ from floplens.worker.tracing.simulation import NotDense, Simulation, current
 from floplens.worker.tracing.storages import KNOWN, ORDINARY
 
 _META = torch.device("meta")
+_WITHOUT_EFFECT = "detach _nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets".split()
+"""C++ calls the last three where an exception would abort the process."""
 
 
 # Operators
@@ -52,14 +54,16 @@ def _primitive(simulation: Simulation, operator: Operator, args: Any, kwargs: An
 
 
 def _composite(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> Any:
-    """Only inference mode and tensor subclasses let these through whole."""
+    """Only inference mode, tensor subclasses and nested tensors let these through whole."""
+    if any(tensor.is_nested for tensor in tensors_in(args)):
+        raise NotDense
     with _Operators(simulation):
         return private.run_composite(operator.function, *args, **kwargs)
 
 
 def _classify(function: Any) -> Operator:
     operator = Operator(function)
-    if operator.name == "detach" or function.namespace in ("profiler", "prim"):
+    if operator.name in _WITHOUT_EFFECT or function.namespace in ("profiler", "prim"):
         operator.run = _unrecorded
     elif function.namespace == "prims":
         operator.run = _primitive

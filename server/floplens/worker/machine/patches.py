@@ -67,6 +67,7 @@ GPU = [
     Patch(_CUDA, "set_stream", cuda.set_stream, "Likewise"),
     Patch(_CUDA, "stream", cuda.stream_region, "Likewise"),
     Patch(_CUDA, "synchronize", cuda.synchronize, "Likewise"),
+    Patch("torch", "Tensor.record_stream", _NOTHING, "FSDP calls it with all modes off"),
     Patch("torch.cuda", _LEGACY, devices.legacy_tensor, "No function mode sees the legacy constructors"),
     Patch("torch", "set_default_tensor_type", devices.default_tensor_type, "It names a device too"),
 ]

@@ -37,7 +37,6 @@ REDIRECTS: dict[Any, Redirect] = {
     Tensor.cuda: _cuda,
     Tensor.type: _type,
     Tensor.pin_memory: lambda function, device, args, kwargs: args[0],
-    Tensor.record_stream: lambda function, device, args, kwargs: None,
 }
 
 
@@ -74,7 +73,7 @@ class Redirecting(TorchFunctionMode):
         second = args[1] if len(args) > 1 else None
         named = kwargs.get("device", second if func in (Tensor.to, Tensor.cuda) else None)
         only_on_cuda = (
-            func in (Tensor.cuda, Tensor.pin_memory, Tensor.record_stream)
+            func in (Tensor.cuda, Tensor.pin_memory)
             or kwargs.get("pin_memory")
             or (func is Tensor.type and ".cuda." in str(second))
         )

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -69,7 +69,9 @@ class Doubles:
             return partial(self._of(value.func, depth), *self._of(value.args, depth), **value.keywords)
         if kind is weakref.ref and type(value()) is OrderedDict:  # by which a hook removes itself
             return weakref.ref(self._of(value(), depth))
-        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+        is_plain = kind is SimpleNamespace or (
+            kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+        )
         if (
             is_plain
             and getattr(value, "__dict__", None)
@@ -81,7 +83,7 @@ class Doubles:
     def _object(self, value: Any, depth: int) -> Any:
         if any(vars(base).get("__slots__") for base in type(value).__mro__):
             return value
-        made = self._keep(value, object.__new__(type(value)))
+        made = self._keep(value, type(value).__new__(type(value)))
         vars(made).update({name: self._of(item, depth) for name, item in vars(value).items()})
         return made
 

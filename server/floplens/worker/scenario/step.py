@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from floplens.config.options import Options
 from floplens.protocol.trace import (
-    BACKWARD,
     DEVICE,
     FORWARD,
     GRADIENT,
@@ -150,9 +149,9 @@ class Step:
                 return
             loss = subject.loss_of(output)
         del output
-        recording.phase = BACKWARD
-        private.run_backward(loss)
-        del loss
+        with recording.backward():
+            private.run_backward(loss)
+            del loss
         recording.phase, recording.call, recording.stream = OPTIMIZER, 0, 0
         with private.without_modes():
             self._optimize()

@@ -59,6 +59,8 @@ def random_fill(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **k
     simulation = current.simulation
     if simulation is None or simulation.realism == EVERYTHING or not private.is_tracing():
         return original(tensor, *args, **kwargs)
+    if simulation.recording is not None and "trunc" not in original.__name__:
+        return original(tensor, *args, **kwargs)
     if simulation.recording is not None:
         with torch.no_grad():
             return tensor.normal_()  # one pass, where the truncated one would loop on unknown values

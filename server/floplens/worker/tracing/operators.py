@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
+from floplens.protocol.trace import Kernel, Work
 from floplens.worker import formulas
 from floplens.worker.formulas.operands import Operands, tensors_in
 from floplens.worker.tracing import private
@@ -102,7 +104,23 @@ class Operator:
         rest = self.arguments[len(args) :]
         return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
-    def operands(self, args: Any, kwargs: Any, result: Any, weights: set[int], facts: Any = ()) -> Operands:
+    def kernel(self, args: Any, kwargs: Any, result: Any, weights: set[int], facts: Any = ()) -> Kernel:
+        """`weights` are ids. A nested tensor has no shape, so each of its parts is counted as a batch of one."""
+        nested = {id(each): each.unbind() for each in tensors_in([args, result]) if each.is_nested}
+        if not nested:
+            return formulas.kernel(
+                self.function, self._operands(args, kwargs, result, weights, facts), args, kwargs
+            )
+        kernels = []
+        for parts in zip(*nested.values(), strict=True):
+            own = dict(zip(nested, (part[None] for part in parts), strict=True))
+            one = tree_map(lambda each, own=own: own.get(id(each), each), (args, kwargs, result))
+            kernels.append(self.kernel(*one, weights))
+        return kernels[0]._replace(
+            work=Work._make(map(sum, zip(*(each.work for each in kernels), strict=True)))
+        )
+
+    def _operands(self, args: Any, kwargs: Any, result: Any, weights: set[int], facts: Any) -> Operands:
         values = self.values(args, kwargs)
         inputs = [
             value for value, argument in zip(values, self.arguments, strict=True) if not argument.is_out

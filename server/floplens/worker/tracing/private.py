@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch import _prims_common
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -30,6 +31,8 @@ without_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 with_function_modes: Callable[[], Any] = _C._EnableTorchFunction
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+suggest_memory_format: Callable[[torch.Tensor], torch.memory_format] = _prims_common.suggest_memory_format
+nested_from_list: object = torch._nested_tensor_from_tensor_list
 parse_move: object = _C._nn._parse_to
 function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 subclasses_on: Callable[[], bool] = _C._is_torch_function_enabled

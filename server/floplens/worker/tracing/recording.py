@@ -1,7 +1,9 @@
 """The events of one run, while it is under way."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from types import FrameType
@@ -67,6 +69,8 @@ class Recording:
         self._numbers_by_id: dict[int, tuple[int, Kernel]] = {}
         self._node_numbers: list[int] = []
         self._node_origins: list[tuple[int, LineRun]] = []
+        self._nodes: deque[object] = deque()
+        self._nodes_of_forward = 0
         self._clock = 0
         storages.rows = self.rows
 
@@ -118,6 +122,8 @@ class Recording:
             if node is not None and self._node_numbers and node._sequence_nr() < _FIRST_LEAF_NODE:
                 at = max(bisect_right(self._node_numbers, node._sequence_nr()) - 1, 0)
                 self.call, self.root.caller = self._node_origins[at]
+                if node._sequence_nr() < self._nodes_of_forward:
+                    self._nodes.append(node)
         run = self.sites.locate(frame)
         if self.trains and (self.phase == FORWARD or self.recomputing):
             number = private.next_node_number() - 1
@@ -125,6 +131,20 @@ class Recording:
                 self._node_numbers.append(number)
                 self._node_origins.append((self.call, run))
         return run
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """The graph must be dropped inside it.
+
+        A node that Python has seen frees the next by recursion, which a long graph's stack cannot hold. So
+        the nodes are kept until the end, and let go one by one.
+        """
+        self.phase, self._nodes_of_forward = BACKWARD, private.next_node_number()
+        try:
+            yield
+        finally:
+            while self._nodes:
+                self._nodes.popleft()
 
     def kernel_number(self, kernel: Kernel) -> int:
         known = self._numbers_by_id.get(id(kernel))

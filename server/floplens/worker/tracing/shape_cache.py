@@ -14,7 +14,6 @@ from torch import Tensor
 
 from floplens.config.formulas import FORMULAS
 from floplens.protocol.trace import Kernel
-from floplens.worker import formulas
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.tracing import private
 from floplens.worker.tracing.operators import Operator
@@ -160,9 +159,7 @@ def learn(
             ) from None
         args, kwargs, made, result = _run_on("cpu", operator, args, kwargs)
     marked = {id(tensor) for tensor, weight in zip(made, weights, strict=True) if weight}
-    kernel = formulas.kernel(
-        operator.function, operator.operands(args, kwargs, result, marked, facts), args, kwargs
-    )
+    kernel = operator.kernel(args, kwargs, result, marked, facts)
     fresh: list[Fresh] = []
     described = _describe(result, made, given, fresh)
     largest = {True: 0, False: 0}

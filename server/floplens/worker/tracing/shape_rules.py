@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from floplens.worker.tracing.private import suggest_memory_format
+
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -65,11 +67,25 @@ def _batch_norm(source: Tensor, *rest: Any) -> Any:
     return None
 
 
-def _convolution(source: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor | None:
+def _any_convolution(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """cuDNN and oneDNN give channels last if either operand has them so. The meta kernel never does."""
+    result: Tensor = torch.ops.aten.convolution(source, weight, *rest)
+    formats = {suggest_memory_format(source), suggest_memory_format(weight)} - {torch.contiguous_format}
+    return torch.empty_like(result, memory_format=formats.pop()) if formats else result
+
+
+def _convolution(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    result = _plain_convolution(source, weight, *rest)
+    return _any_convolution(source, weight, *rest) if result is None else result
+
+
+def _plain_convolution(source: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor | None:
     *windows, transposed, _, groups = rest
     axes = weight.dim() - 2
     if transposed or not _is_ordinary(source) or source.dim() != axes + 2 or not weight.is_contiguous():
         return None
+    if source.stride(1) == 1 or (weight.stride(1) == 1 and weight.stride(-1) != 1):
+        return None  # with a side of 1, they may be channels last as well
     if any(len(window) != axes for window in windows) or min(*windows[0], *windows[2], groups) < 1:
         return None
     sides = [
@@ -87,11 +103,12 @@ _ELEMENTWISE = """add.Tensor sub.Tensor mul.Tensor div.Tensor relu. gelu. silu. 
 
 CORRECTIONS: dict[str, Callable[..., Any]] = {
     "aten::_weight_int4pack_mm.": _int4_product,
+    "aten::convolution.": _any_convolution,
     "aten::_grouped_mm.": _grouped_product,
     "bitsandbytes::int8_vectorwise_quant.": _int8_rows,
     "bitsandbytes::int8_mixed_scaled_mm.": _int8_mixed_product,
 }
-"""Their meta kernels refuse operands that the real ones take, or need a compiler's symbolic sizes."""
+"""Their meta kernels refuse operands that the real ones take, lay results out otherwise, or need a compiler's symbolic sizes."""
 
 RULES: dict[str, Callable[..., Any]] = {
     **CORRECTIONS,

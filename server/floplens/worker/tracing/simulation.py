@@ -385,8 +385,7 @@ class Simulation:
             made = [each for each in made if each.recording is self.recording and each not in storages]
             tensors = tensors_in([args, list(kwargs.values())])
             weights = {id(t) for t in tensors if any(each.weight for each in self.storages.all_of(t))}
-            call = operator.operands(args, kwargs, result, weights)
-            kernel = self._as_run(formulas.kernel(operator.function, call, args, kwargs), memory, [], False)
+            kernel = self._as_run(operator.kernel(args, kwargs, result, weights), memory, [], False)
             self.record(kernel, result, storages, made)
         return result
 
