@@ -8,7 +8,7 @@ import torch
 _SMALLER = {
     64: """hidden_size d_model n_embd embed_dim dim emb_dim embedding_size projection_dim word_embed_proj_dim
         pooler_hidden_size""",
-    96: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size d_inner",
+    96: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size",
     2: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers
         num_key_value_heads num_experts_per_tok""",
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads

@@ -74,8 +74,8 @@ def test_a_triton_launch_is_a_row_that_a_formula_can_count(check):
 def test_liger_kernels_run_and_never_hold_all_the_logits(count):
     pytest.importorskip("liger_kernel")
     start = """if {}: apply_liger_kernel_to_llama()
-                sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4)
-                self.llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=65536, **sizes))"""
+                sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=2, vocab_size=65536)
+                self.llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))"""
     top = "import transformers; from liger_kernel.transformers import apply_liger_kernel_to_llama"
     plain, fused = (
         count(
@@ -181,7 +181,7 @@ def test_a_sparse_gradient_stays_sparse(count):
 
 def test_made_up_tokens_do_not_end_a_generation(count):
     pytest.importorskip("transformers")
-    start = """config = transformers.GPT2Config(vocab_size=512, n_embd=64, n_layer=1, n_head=2, eos_token_id=0)
+    start = """config = transformers.GPT2Config(vocab_size=512, n_embd=48, n_layer=1, eos_token_id=0)
                 self.gpt = transformers.GPT2LMHeadModel(config)"""
     source = net("return self.gpt.generate(x, max_new_tokens=20)", start, "import transformers")
     assert count(source, "torch.randint(1, 9, (1, 5))")["layers"][0]["output_shapes"] == [[1, 25]]

@@ -83,7 +83,9 @@ class Doubles:
     def _object(self, value: Any, depth: int) -> Any:
         if any(vars(base).get("__slots__") for base in type(value).__mro__):
             return value
-        made = self._keep(value, type(value).__new__(type(value)))
+        made = self._keep(
+            value, SimpleNamespace() if type(value) is SimpleNamespace else object.__new__(type(value))
+        )
         vars(made).update({name: self._of(item, depth) for name, item in vars(value).items()})
         return made
 

@@ -105,7 +105,7 @@ class Operator:
         return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
     def kernel(self, args: Any, kwargs: Any, result: Any, weights: set[int], facts: Any = ()) -> Kernel:
-        """`weights` are ids. A nested tensor has no shape, so each of its parts is counted as a batch of one."""
+        """`weights` are ids. A nested tensor has no shape, so each part counts as a batch of one."""
         nested = {id(each): each.unbind() for each in tensors_in([args, result]) if each.is_nested}
         if not nested:
             return formulas.kernel(
@@ -115,7 +115,7 @@ class Operator:
         for parts in zip(*nested.values(), strict=True):
             own = dict(zip(nested, (part[None] for part in parts), strict=True))
             one = tree_map(lambda each, own=own: own.get(id(each), each), (args, kwargs, result))
-            kernels.append(self.kernel(*one, weights))
+            kernels.append(self.kernel(one[0], one[1], one[2], weights))
         return kernels[0]._replace(
             work=Work._make(map(sum, zip(*(each.work for each in kernels), strict=True)))
         )

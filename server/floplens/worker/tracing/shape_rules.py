@@ -108,7 +108,7 @@ CORRECTIONS: dict[str, Callable[..., Any]] = {
     "bitsandbytes::int8_vectorwise_quant.": _int8_rows,
     "bitsandbytes::int8_mixed_scaled_mm.": _int8_mixed_product,
 }
-"""Their meta kernels refuse operands that the real ones take, lay results out otherwise, or need a compiler's symbolic sizes."""
+"""Their meta kernels refuse good operands, lay results out otherwise, or need a compiler's symbolic sizes."""
 
 RULES: dict[str, Callable[..., Any]] = {
     **CORRECTIONS,
