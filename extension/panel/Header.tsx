@@ -134,7 +134,14 @@ export function Header({ view, targets }: { view: View; targets: Target[] }) {
           {scenario.shapes || scenario.input || "none"}
         </Link>
         <span class={scenario.origin === "guessed" ? "warning" : "quiet"}> ({scenario.origin})</span>
+        {scenario.sources.map(({ message, place }) => (
+          <span key={`${place?.uri}${place?.line}`} title={message}>
+            {" "}
+            <PlaceLink place={place} />
+          </span>
+        ))}
       </p>
+      {scenario.preparation.length > 0 && <p class="input quiet">Then {scenario.preparation.join("; ")}</p>}
       {error && (
         <p class="failure" role="alert">
           {error.message} <PlaceLink place={error.place} />

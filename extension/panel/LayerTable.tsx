@@ -181,7 +181,7 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
         node.layer.description,
         node.layer.shape && `Output ${node.layer.shape}`,
         summarise(node.cost, all),
-        node.members.length > 1 && `The sum of ${node.members.length} identical layers`,
+        node.count > 1 && `The sum of ${node.count} layers that are alike`,
       ]
         .filter(Boolean)
         .join("\n")}
@@ -210,6 +210,7 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
     </div>
   );
 
+  const isAlwaysFolded = tree.root.layer.folded !== undefined;
   const shown = Math.ceil(height / ROW_PX) + 2 * SPARE_ROWS;
   const first = Math.max(0, Math.min(Math.floor(top / ROW_PX) - SPARE_ROWS, rows.length - shown));
   return (
@@ -228,8 +229,19 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
           }}
           onKeyDown={(event) => event.key === "ArrowDown" && ref.current?.focus()}
         />
-        <label title="Show a run of identical blocks as one, with their figures summed">
-          <input type="checkbox" checked={fold} onChange={(event) => onFold(event.currentTarget.checked)} />
+        <label
+          title={
+            isAlwaysFolded
+              ? "This model has too many layers to unfold. An export has them all"
+              : "Show a run of identical blocks as one, with their figures summed"
+          }
+        >
+          <input
+            type="checkbox"
+            checked={fold || isAlwaysFolded}
+            disabled={isAlwaysFolded}
+            onChange={(event) => onFold(event.currentTarget.checked)}
+          />
           Fold repeats
         </label>
       </div>

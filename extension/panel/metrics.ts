@@ -18,7 +18,7 @@ export interface Metric {
 
 /** One column never mixes measured times with forecasts, which may be for another device. */
 function time({ measurement, target, total }: View): Metric {
-  const measured = measurement !== null && total.measured_s !== null;
+  const measured = measurement !== null && !measurement.stale && total.measured_s !== null;
   const format = (seconds: number) => `${measured ? "" : "~"}${duration(seconds)}`;
   return {
     name: "time",

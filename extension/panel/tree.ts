@@ -10,6 +10,8 @@ export interface Node {
   layer: Layer;
   /** Several inside a folded run of identical blocks. */
   members: Layer[];
+  /** How many layers it sums. The server folds a large model itself, so this may be more than `members`. */
+  count: number;
   /** The length of the run that is folded at this node, or 1. */
   repeat: number;
   /** The sum over the members. */
@@ -65,7 +67,8 @@ export function buildTree(layers: Layer[], fold: boolean): Tree | undefined {
       name,
       layer,
       members,
-      repeat,
+      count: layer.folded?.members ?? members.length,
+      repeat: layer.folded?.siblings ?? repeat,
       cost: sum(members, parent),
       depth,
       parent,

@@ -25,6 +25,7 @@ function withCanonicalUris(view: View): View {
   const holders = [
     view.error,
     view.memory,
+    ...view.scenario.sources,
     ...view.assumptions,
     ...view.advice,
     ...(view.baseline?.changes ?? []),

@@ -66,7 +66,8 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
       await editScenario(server, ref.uri, name);
     }),
     export: onModel(async (server, ref) => {
-      const name = ref.name ?? (await model.show(ref))?.name;
+      const shown = model.view?.uri === ref.uri ? model.view : null;
+      const name = ref.name ?? (shown ?? (await model.show(ref)))?.name;
       await exportModel(server, { ...ref, name });
     }),
     pinBaseline: pin(true),
@@ -78,6 +79,9 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
         panel.reveal(),
       ]);
       if (typeof argument.path === "string") panel.select(argument.path);
+    },
+    async reveal(argument) {
+      if (argument && !(argument instanceof Uri)) await model.reveal({ line: 0, ...argument });
     },
     toggleTraining: () => writeSetting("train", !model.isTraining, model.scope),
     toggle: () => writeSetting("enabled", !readSetting("enabled", model.scope), model.scope),

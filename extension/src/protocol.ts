@@ -29,6 +29,12 @@ export interface Cost {
   measured_s: number | null;
 }
 
+/** The layers of the same structure whose figures one entry sums. */
+export interface Folded {
+  siblings: number;
+  members: number;
+}
+
 export interface Layer {
   path: string;
   name: string;
@@ -41,6 +47,8 @@ export interface Layer {
   place: FileLine | null;
   /** n on the first of n identical siblings, 0 on the rest of them, otherwise 1. */
   repeat: number;
+  /** Only in a model that is too large to send whole. */
+  folded?: Folded;
   /** In the baseline; null if it is new, and absent if there is no baseline. */
   earlier_flops?: number | null;
 }
@@ -98,6 +106,10 @@ export interface Scenario {
 
 export interface ShownScenario extends Scenario {
   shapes: string;
+  /** What is done to the model before its call, and the precision that the code asks for. */
+  preparation: string[];
+  /** The lines of the author's code from which its values come. */
+  sources: Remark[];
 }
 
 /** `params` and `flops` are what the `times` layers that it stands for have gained together. */
@@ -191,9 +203,11 @@ export interface Choice {
   input: string | null;
 }
 
-/** A whole line, to insert at `line`. */
+/** Whole lines, to put at `line`. */
 export interface Comment {
   line: number;
+  /** How many lines they take the place of. */
+  replaces: number;
   text: string;
 }
 
@@ -203,6 +217,7 @@ export interface Scenarios {
   comment: Comment;
 }
 
+/** A half that is left out stays as it is. With neither, the choice is forgotten. */
 export interface NewScenario extends ClassRef {
   model?: string;
   input?: string;

@@ -1,8 +1,11 @@
-/** What a click on the input offers: type a shape, take another scenario, search again, or write a comment. */
+/** What a click on the input offers: type a shape or the constructor, take another scenario, search again, or write a comment. */
 import { Position, type QuickPickItem, QuickPickItemKind, Range, Uri, window } from "vscode";
 import type { FolderServer } from "./folderServer";
 import { withoutIcons, withoutLinks } from "./plainText";
 import type { Scenarios } from "./protocol";
+
+const INPUT_PROMPT = "A shape such as 1x3x224x224, or Python arguments such as torch.randn(8, 16), mask=None";
+const MODEL_PROMPT = "Python that builds the model, such as Net(depth=12)";
 
 type Item = QuickPickItem & { act?(): Promise<void> };
 
@@ -22,7 +25,13 @@ export async function editScenario(server: FolderServer, uri: string, name: stri
     {
       label: "$(edit) Type an input…",
       description: "a shape such as 1x3x224x224, or Python arguments",
-      act: () => askForInput(name, current?.input ?? "", (input) => set({ input })),
+      act: () => ask(`Input of ${name}`, INPUT_PROMPT, current?.input ?? "", (input) => set({ input })),
+    },
+    {
+      label: "$(symbol-constructor) Type the constructor…",
+      description: withoutIcons(current?.model ?? ""),
+      act: () =>
+        ask(`Constructor of ${name}`, MODEL_PROMPT, current?.model ?? `${name}()`, (model) => set({ model })),
     },
     {
       label: "$(comment) Write as a comment",
@@ -31,20 +40,24 @@ export async function editScenario(server: FolderServer, uri: string, name: stri
       act: async () =>
         writeComment(uri, ((await server.request("floplens/scenarios", { uri, name })) ?? scenarios).comment),
     },
-    { label: "$(search) Search again", description: "forget this input", act: () => setOrFail({}) },
+    {
+      label: "$(search) Search again",
+      description: "forget what was typed or picked",
+      act: () => setOrFail({}),
+    },
     { label: "Scenarios", kind: QuickPickItemKind.Separator },
     ...choices.map(({ label, detail, model, input }) => ({
       label: withoutIcons(label),
       description:
         model === current?.model && (!input || input === current.input) ? "Current" : withoutIcons(detail),
-      act: () => setOrFail({ model, input: input ?? undefined }),
+      act: () => setOrFail({ model, input: input ?? "" }),
     })),
   ];
   const placeHolder = current
     ? `${current.model}(${current.input}), ${current.origin}`
     : "No input has worked yet";
   const picked = await window.showQuickPick(items, {
-    title: `Input of ${name}`,
+    title: `Scenario of ${name}`,
     placeHolder,
     matchOnDetail: true,
   });
@@ -52,14 +65,15 @@ export async function editScenario(server: FolderServer, uri: string, name: stri
 }
 
 /** The box stays open, with the reason, until the server takes the input or the user gives up. */
-function askForInput(
-  name: string,
+function ask(
+  title: string,
+  prompt: string,
   value: string,
   submit: (input: string) => Promise<string | null | undefined>,
 ): Promise<void> {
   const box = window.createInputBox();
-  box.title = `Input of ${name}`;
-  box.prompt = "A shape such as 1x3x224x224, or Python arguments such as torch.randn(8, 16), mask=None";
+  box.title = title;
+  box.prompt = prompt;
   box.value = value;
   box.show();
   return new Promise<void>((resolve, reject) => {
@@ -78,9 +92,9 @@ function askForInput(
   }).finally(() => box.dispose());
 }
 
-async function writeComment(uri: string, { line, text }: Scenarios["comment"]): Promise<void> {
+async function writeComment(uri: string, { line, replaces, text }: Scenarios["comment"]): Promise<void> {
   const start = new Position(line, 0);
   const editor = await window.showTextDocument(Uri.parse(uri), { selection: new Range(start, start) });
-  if (!(await editor.edit((edit) => edit.insert(start, text))))
+  if (!(await editor.edit((edit) => edit.replace(new Range(line, 0, line + replaces, 0), text))))
     throw new Error("The comment could not be written.");
 }

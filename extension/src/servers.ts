@@ -14,6 +14,8 @@ import { FolderServer, type Host, type Listener } from "./folderServer";
 import type { Progress } from "./protocol";
 import { readSetting } from "./settings";
 
+/** What may show how a model is built. The server itself keeps an eye on the files that a count has read. */
+const WATCHED = "**/{*.py,*.md,*.json,*.yaml,*.yml,pyproject.toml,.git/logs/HEAD}";
 const FILE_EVENT_BATCH_MS = 200;
 
 export function isPython(document: TextDocument): boolean {
@@ -49,7 +51,7 @@ export class Servers {
   };
 
   constructor(private readonly host: Host) {
-    const watcher = workspace.createFileSystemWatcher("**/{*.py,pyproject.toml,.git/logs/HEAD}");
+    const watcher = workspace.createFileSystemWatcher(WATCHED);
     const reconsider = () => this.each((server) => server.reconsiderInterpreter());
     let wasFocused = window.state.focused;
     this.subscriptions = [

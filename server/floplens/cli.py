@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from floplens.config.options import OPTIMIZERS, PRECISIONS, choose
+from floplens.config.options import OPTIMIZERS, choose
+from floplens.source.scenario import PRECISIONS
 from floplens.version import __version__
 
 OK, FAILED, MISUSED, INTERRUPTED = 0, 1, 2, 130
@@ -23,6 +24,7 @@ def _counting_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _profile(arguments: argparse.Namespace) -> int:
     from floplens.api import formats
+    from floplens.api.report import Report
     from floplens.api.session import Session
     from floplens.render.terminal import tables
 
@@ -31,8 +33,12 @@ def _profile(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("measure", "device", "remedies", "sweep")}
     options["largest_batch"] = bool(arguments.train or arguments.largest_batch)
     with tables.console(stderr=True).status("Counting"), Session() as session:
-        report = session.profile(arguments.source, **_counting_options(arguments), **options)
-    report._depth = arguments.depth
+        options |= _counting_options(arguments)
+        reports = [
+            session.profile(arguments.source, **options | {"model": m}) for m in arguments.model or [None]
+        ]
+    models = [model for each in reports for model in each._models]
+    report = Report(models, reports[0]._classes, arguments.depth)
     if printed == "table":
         tables.console().print(report)
     else:
@@ -92,7 +98,9 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 def _add_counting_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", help="such as 'Net(10)', or only 'Net'; default: every model in the source"
+        "--model",
+        action="append",
+        help="such as 'Net(10)', or only 'Net'; repeat it to compare; default: every model in the source",
     )
     parser.add_argument("--input", help="such as 1x3x224x224, or 'torch.randn(1, 8), mask=None'")
     parser.add_argument("--train", action=argparse.BooleanOptionalAction, help="count a whole training step")

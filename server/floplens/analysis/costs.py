@@ -314,6 +314,8 @@ class Figures:
 
     @cached_property
     def assumptions(self) -> list[tuple[Line | None, str]]:
-        recorded = ((self.trace.line_of(each.site), each.message) for each in self.trace.assumptions)
+        recorded = (
+            (each.line or self.trace.line_of(each.site), each.message) for each in self.trace.assumptions
+        )
         message = "This runs on the host, or copies between it and the GPU. Its time assumes a usual server."
         return list(dict.fromkeys([*recorded, *((line, message) for line in self._lines_off_the_gpu())]))

@@ -72,7 +72,8 @@ class WhatIf:
         return None
 
     def remedies(self) -> list[Trial]:
-        options, batch = self.model.options, self.model.result.sizes.get("batch", 1)
+        result = self.model.result
+        options, batch = self.model.options.under(result.scenario), result.sizes.get("batch", 1)
         trials = []
         if options.precision in (None, "fp32", "tf32"):
             trials.append(self._try("Mixed precision (amp-bf16)", None, precision="amp-bf16"))

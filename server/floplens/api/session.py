@@ -40,14 +40,14 @@ def _chosen(source: Outline, given: list[Task], model: str | None, inputs: str |
     """The caller's model and input, with whichever half is missing taken from the file's own scenario."""
     inputs = None if inputs is None else scenario.check_input(inputs)
     if model is None:
-        return [(owner, own._replace(input=inputs)) for owner, own in given]
+        return [(owner, own.with_input(inputs)) for owner, own in given]
     wanted = scenario.parse(model)
     owner = wanted.model.partition("(")[0]
     own = next((own for name, own in given if name == owner), None)
     if own is not None and not wanted.is_built and wanted.input is None:
         wanted = own
     defined = owner in {definition.name for definition in (*source.classes, *source.factories)}
-    return [(owner if defined else "", wanted._replace(input=inputs if inputs is not None else wanted.input))]
+    return [(owner if defined else "", wanted if inputs is None else wanted.with_input(inputs))]
 
 
 def _sweep(wanted: str) -> tuple[str, list[int]]:

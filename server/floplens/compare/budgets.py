@@ -13,6 +13,7 @@ _SIZES = {"": 1, "b": 1} | {
     for unit, base in (("ib", 1024), ("b", 1000))
 }
 _UNITS = {"peak": _SIZES, "time": {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}}
+_NEED_FORMULAS = ("flops", "macs", "time")
 _EXAMPLES = "flops=+5%, params=130M, peak=24GiB or time=5ms"
 
 
@@ -24,16 +25,20 @@ class Budget(NamedTuple):
     is_percent: bool
 
     def breach(self, comparison: Comparison) -> str | None:
-        """A limit on growth that cannot be checked counts as broken, except by a model that is new."""
+        """A limit that cannot be checked counts as broken. A model that is new has not grown."""
         before, after = comparison.before, comparison.after
         if after.error is None and self.is_growth and before is None:
             return None
-        if after.error is not None or (self.is_growth and comparison.obstacle):
+        if after.error is not None or comparison.doubt or (self.is_growth and comparison.obstacle):
             return f"{self.written} cannot be checked. {comparison.obstacle}"
         was = before.totals[self.figure] if before and self.is_growth else 0
         limit = was + (was * self.amount / 100 if self.is_percent else self.amount)
         now = after.totals[self.figure]
         if now <= limit * (1 + 1e-12):
+            if self.figure in _NEED_FORMULAS and after.uncounted:
+                return (
+                    f"{self.written} cannot be checked. There is no formula for {', '.join(after.uncounted)}."
+                )
             return None
         shown, allowed = show(self.figure, now), show(self.figure, limit)
         return f"{shown} is over the budget {self.written}, which allows {allowed}."

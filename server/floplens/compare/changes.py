@@ -9,6 +9,7 @@ from floplens.analysis.model import Model
 from floplens.compare.matching import Node, children_of, match
 from floplens.protocol.editor import ChangeStatus
 from floplens.render import document, units
+from floplens.source.scenario import GUESSED
 
 FIGURES = {"params": "Parameters", "flops": "FLOPs", "macs": "MACs", "peak": "Peak memory", "time": "Time"}
 
@@ -32,6 +33,7 @@ class Side(NamedTuple):
     totals: Mapping[str, float]
     nodes: Sequence[Node]
     uncounted: Sequence[str]
+    is_guessed: bool = False
 
 
 def side(model: Mapping[str, Any]) -> Side:
@@ -57,7 +59,10 @@ def side(model: Mapping[str, Any]) -> Side:
         )
         for layer in model["layers"]
     ]
-    return Side(model["name"], scenario["model"], None, premises, totals, nodes, model["uncounted"])
+    is_guessed = scenario["origin"] == GUESSED
+    return Side(
+        model["name"], scenario["model"], None, premises, totals, nodes, model["uncounted"], is_guessed
+    )
 
 
 def side_of(model: Model) -> Side:
@@ -83,9 +88,9 @@ def _own(node: Node, children: Mapping[str, Sequence[Node]]) -> tuple[int, int]:
 
 
 class Comparison:
-    def __init__(self, before: Side | None, after: Side) -> None:
-        """`before` is None for a model that is new."""
-        self.before, self.after = before, after
+    def __init__(self, before: Side | None, after: Side, doubt: str | None = None) -> None:
+        """`before` is None for a model that is new. `doubt` is a change that the counts may have missed."""
+        self.before, self.after, self.doubt = before, after, doubt
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -102,7 +107,7 @@ class Comparison:
             for name, was in before.premises.items()
             if was != after.premises[name]
         )
-        return " ".join(differing) or None
+        return " ".join(differing) or self.doubt
 
     @cached_property
     def earlier(self) -> dict[str, Node]:

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from floplens.api.session import Session, locate
-from floplens.compare import git, snapshots
+from floplens.compare import doubts, git, snapshots
 from floplens.compare.changes import Comparison, Side, side, side_of
 from floplens.compare.earlier import Earlier
 from floplens.render.document import SCHEMA
 from floplens.source import project, text
+from floplens.source.outline import outline
 
 
 def _is_report(name: str) -> bool:
@@ -36,44 +37,56 @@ def _saved(path: str) -> list[Side]:
 
 
 def _by_name(before: Sequence[Side], after: Sequence[Side]) -> list[Comparison]:
-    left = list(before)
-    comparisons = []
-    for now in after:
-        alone = len(before) == len(after) == 1
-        earlier = next((old for old in left if old.name == now.name or alone), None)
-        left = [old for old in left if old is not earlier]
-        comparisons.append(Comparison(earlier, now))
-    return comparisons
+    """A model with a new name is taken for one whose name is gone."""
+    left, paired = list(before), dict[int, Side]()
+    for fields in (("name", "model"), ("name",), ()):
+        for at, now in enumerate(after):
+            same = (old for old in left if all(getattr(old, key) == getattr(now, key) for key in fields))
+            if at not in paired and (earlier := next(same, None)) is not None:
+                paired[at], left = earlier, [old for old in left if old is not earlier]
+    return [Comparison(paired.get(at), now) for at, now in enumerate(after)]
 
 
 def _of_source(
     session: Session, source: str, before: str, after: str | None, options: Mapping[str, Any]
 ) -> list[Comparison]:
     path = text.canonical(source) if after and source.endswith(".py") else locate(source)
-    home, pool = project.home_of(path), session._pool
+    folder, pool = snapshots.reach(project.home_of(path)), session._pool
     saved = _saved(before) if _is_report(before) else None
     commit = None if saved is not None else git.commit(path, before)
-    now = (
-        None
-        if after is None
-        else snapshots.of_commit(git.commit(path, after), snapshots.reach(home), pool.scratch())
-    )
+    later = None if after is None else git.commit(path, after)
+    now = later and snapshots.of_commit(later, folder, pool.scratch())
     counted = path if now is None else now.path_of(path)
     if counted is None:
         raise ValueError(f"there is no file {source} in {after}")
-    models = session.profile(counted, **options)._models
+    asked = [
+        (wanted, model)
+        for wanted in options["model"] or [None]
+        for model in session.profile(counted, **{**options, "model": wanted})._models
+    ]
     if commit is None:
-        return _by_name(saved or (), [side_of(model) for model in models])
-    old = snapshots.of_commit(commit, snapshots.reach(home), pool.scratch())
+        return _by_name(saved or (), [side_of(model) for _, model in asked])
+    if not any(model.ok for _, model in asked):
+        return [Comparison(None, side_of(model)) for _, model in asked]
+    old, today = snapshots.of_commit(commit, folder, pool.scratch()), outline(counted, text.read(counted), {})
+    changed = {
+        file: (old.path_of(file) or "", (now.path_of(file) or "") if now else file)
+        for file in commit.changed_since(later)
+    }
     earlier = Earlier(
-        path, lambda file: old.path_of(file.replace(now.folder, now.top, 1) if now else file), home.root
+        lambda file: old.path_of(file.replace(now.folder, now.top, 1) if now else file),
+        dict(pair for file, pair in changed.items() if file.endswith(".py") and file != path),
     )
     comparisons = []
-    for at, model in enumerate(models):
-        position = sum(other.result.anchor == model.result.anchor for other in models[:at])
-        picked = "(" in (options["model"] or "")
-        was = earlier.model(model, position, picked, lambda count: count.run(pool)) if model.ok else None
-        comparisons.append(Comparison(side_of(was) if was else None, side_of(model)))
+    for at, (wanted, model) in enumerate(asked):
+        position = 0 if wanted else sum(other.result.anchor == model.result.anchor for _, other in asked[:at])
+        picked = "(" in (wanted or "")
+        was = (
+            earlier.model(today, model, position, picked, lambda count: count.run(pool)) if model.ok else None
+        )
+        comparison = Comparison(side_of(was) if was else None, side_of(model))
+        doubt = doubts.missed(today, model, comparison.differs, changed, earlier.opened) if was else None
+        comparisons.append(Comparison(comparison.before, comparison.after, doubt))
     return comparisons
 
 

@@ -41,9 +41,10 @@ class Commit(NamedTuple):
     """The repository's folder."""
     id: str
 
-    def changed_since(self) -> set[str]:
-        """The tracked files that are now different on disk."""
-        names = _git(self.top, "diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", self.id, "--")
+    def changed_since(self, later: "Commit | None" = None) -> set[str]:
+        """The tracked files that are different in a later commit, or else on disk."""
+        ids = [self.id, later.id] if later else [self.id]
+        names = _git(self.top, "diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", *ids, "--")
         return {canonical(os.path.join(self.top, os.fsdecode(name))) for name in names.split(b"\0") if name}
 
     def files(self, folder: str) -> Iterator[tuple[str, str, int]]:

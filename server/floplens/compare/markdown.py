@@ -13,9 +13,9 @@ def _signed(amount: int, shown: str) -> str:
     return ("+" if amount > 0 else "−") + shown if amount else ""
 
 
-def _comparison(comparison: Comparison, earlier: str, breaches: Sequence[str]) -> Iterator[str]:
+def _comparison(comparison: Comparison, title: str, earlier: str, breaches: Sequence[str]) -> Iterator[str]:
     before, after = comparison.before, comparison.after
-    yield f"### {code(after.name)}"
+    yield f"### {code(title)}"
     yield from (f"**Over budget:** {code(breach)}" for breach in breaches)
     if comparison.obstacle:
         yield f"Not compared with {code(earlier)}: {code(comparison.obstacle)}"
@@ -24,15 +24,16 @@ def _comparison(comparison: Comparison, earlier: str, breaches: Sequence[str]) -
     yield (
         ", ".join(f"{name} {code(value)}" for name, value in after.premises.items()).replace("i", "I", 1)
         + "."
+        + " The scenario is guessed." * after.is_guessed
     )
     sides = [after] if before is None or comparison.obstacle else [before, after]
     rows = [
         [
-            title,
+            heading,
             *(show(figure, side.totals[figure]).replace("~", r"\~") for side in sides),
             comparison.growth(figure).replace("<", r"\<"),
         ]
-        for figure, title in FIGURES.items()
+        for figure, heading in FIGURES.items()
     ]
     yield table(["", *[code(earlier)][: len(sides) - 1], "Now", "Change"], rows)
     if sides[0].model != after.model:
@@ -59,9 +60,9 @@ def _comparison(comparison: Comparison, earlier: str, breaches: Sequence[str]) -
 
 def difference(comparisons: Sequence[Comparison], earlier: str, breaches: Sequence[Sequence[str]]) -> str:
     """`earlier` names the earlier side, and `breaches` are each comparison's."""
-    parts = [
-        part
-        for comparison, own in zip(comparisons, breaches, strict=True)
-        for part in _comparison(comparison, earlier, own)
-    ]
+    names, parts = [comparison.after.name for comparison in comparisons], list[str]()
+    for comparison, name, own in zip(comparisons, names, breaches, strict=True):
+        parts += _comparison(
+            comparison, comparison.after.model if names.count(name) > 1 else name, earlier, own
+        )
     return "\n\n".join(parts or ["No nn.Module class is defined here."]) + "\n"

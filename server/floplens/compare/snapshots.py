@@ -9,10 +9,12 @@ from pathlib import Path
 
 from floplens.compare.git import Commit
 from floplens.source import project
+from floplens.source.listing import CONFIGURATION, project_files
 from floplens.source.project import Home
 from floplens.source.text import canonical
 
-COPIED = (".py", ".json", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin", ".txt", ".md")
+COPIED = (".py", ".txt", ".md", *CONFIGURATION)
+"""Any other file is copied only if it has changed, or if a model has read it."""
 MAX_FILE_BYTES = 2**21
 MAX_FILES = 20_000
 MAX_TOTAL_BYTES = 2**27
@@ -74,17 +76,21 @@ def _check_size(folder: str, sizes: list[int]) -> None:
 def of_commit(commit: Commit, folder: str, scratch: str) -> Snapshot:
     """Raises ValueError."""
     folder = folder if project.is_within(folder, commit.top) else commit.top
-    files = [file for file in commit.files(folder) if file[0].endswith(COPIED) and file[2] <= MAX_FILE_BYTES]
+    changed = {os.path.relpath(path, commit.top).replace(os.sep, "/") for path in commit.changed_since()}
+    files = [
+        (name, blob, size)
+        for name, blob, size in commit.files(folder)
+        if (name.lower().endswith(COPIED) or name in changed) and size <= MAX_FILE_BYTES
+    ]
     _check_size(folder, [size for _, _, size in files])
     contents = commit.contents([blob for _, blob, _ in files])
     return Snapshot(commit.top, scratch, zip((name for name, _, _ in files), contents, strict=True))
 
 
-def of_present(folder: str, buffers: Mapping[str, str], scratch: str) -> Snapshot:
+def of_present(folder: str, buffers: Mapping[str, str], read: Iterable[str], scratch: str) -> Snapshot:
     """The files on disk, under the unsaved ones. Raises ValueError."""
-    sizes = {
-        p: os.path.getsize(p) for p in project.project_files(folder, folder, COPIED) if os.path.isfile(p)
-    }
+    paths = [*project_files(folder, folder, COPIED).files, *(p for p in read if project.is_within(p, folder))]
+    sizes = {path: os.path.getsize(path) for path in paths if os.path.isfile(path)}
     sizes = {path: size for path, size in sizes.items() if size <= MAX_FILE_BYTES}
     _check_size(folder, list(sizes.values()))
     contents = {path: Path(path).read_bytes() for path in sizes}

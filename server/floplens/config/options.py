@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Collection
 from typing import NamedTuple
 
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp-bf16", "amp-fp16")
+from floplens.source.scenario import Scenario
+
 OPTIMIZERS = ("adamw", "adam", "sgd", "sgd-momentum", "none")
 AXES = ("batch", "length", "resolution")
 ADVICE = "fused-attention bias-before-norm unused-parameters plain-list synchronisation tensor-cores".split()
@@ -37,6 +38,10 @@ class Options(NamedTuple):
     def step(self) -> tuple[object, ...]:
         """What runs, wherever it does."""
         return self.train, self.precision, self.optimizer
+
+    def under(self, scenario: Scenario) -> "Options":
+        """The scenario's precision counts as written."""
+        return self._replace(precision=self.precision or scenario.precision)
 
 
 def choose(what: str, given: object, names: Collection[str]) -> str:

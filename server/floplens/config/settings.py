@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from floplens.config.options import ADVICE, DEFAULT_TIMEOUT_S, OPTIMIZERS, PRECISIONS, Gpu, Options, choose
+from floplens.config.options import ADVICE, DEFAULT_TIMEOUT_S, OPTIMIZERS, Gpu, Options, choose
 from floplens.source import scenario as scenarios
-from floplens.source.scenario import Scenario
+from floplens.source.scenario import PRECISIONS, Scenario
 from floplens.source.text import canonical
 
 if sys.version_info >= (3, 11):
@@ -147,7 +147,7 @@ def apply(
 
 def _stored(entry: Any, folder: Path) -> Stored:
     given = {
-        choose("key of a scenario", key, ("file", "class", "scenario", "setup", "loss")): value
+        choose("key of a scenario", key, ("file", "class", "scenario", "setup", "loss", "precision")): value
         for key, value in _table("a scenario", entry).items()
     }
     if not {"file", "scenario"} <= given.keys():
@@ -158,8 +158,9 @@ def _stored(entry: Any, folder: Path) -> Stored:
     if code.strip().lower() == "off":
         return Stored(path, _string("class", given.get("class")), None)
     loss = given.get("loss") and _string("loss", given["loss"])
+    precision = _CHECKS["precision"]("precision", given.get("precision", ""))
     scenario = scenarios.parse(code)._replace(
-        setup=tuple(_strings("setup", given.get("setup", []))), loss=loss
+        setup=tuple(_strings("setup", given.get("setup", []))), loss=loss, precision=precision
     )
     return Stored(path, _string("class", given.get("class", scenario.model.partition("(")[0])), scenario)
 

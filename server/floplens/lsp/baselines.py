@@ -15,24 +15,26 @@ from floplens.lsp.document import Document, Entry
 from floplens.lsp.scheduler import LONGEST_PAUSE_S, Scheduler
 from floplens.pool.counts import Cancelled
 from floplens.pool.workers import Unusable
+from floplens.source import project
 
 PINNED = "the pinned baseline"
 MOST_SNAPSHOTS = 3
 MOST_MODELS = 32
-_NOT_CONFIGURATION = (".py", ".md")
 
 log = logging.getLogger(__name__)
 
 
 class Baselines:
-    def __init__(self, scheduler: Scheduler, on_change: Callable[[Document], None]) -> None:
-        self._scheduler, self._on_change = scheduler, on_change
+    def __init__(
+        self, scheduler: Scheduler, on_change: Callable[[Document], None], on_problem: Callable[[], None]
+    ) -> None:
+        self._scheduler, self._on_change, self._on_problem = scheduler, on_change, on_problem
         self._waiting: dict[str, None] = {}
         self._task: asyncio.Task[None] | None = None
-        self._snapshots: dict[tuple[git.Commit, str], Snapshot | None] = {}
-        self._pins: dict[str, Snapshot] = {}
-        """By the path of the document."""
-        self._earlier: dict[tuple[Snapshot, str], Earlier] = {}
+        self._snapshots: dict[tuple[git.Commit, str], Snapshot | str] = {}
+        """Or why it cannot be made."""
+        self._pins: list[Snapshot] = []
+        self._earlier: dict[Snapshot, Earlier] = {}
         self._models: dict[tuple[object, ...], Model | None] = {}
 
     def request(self, document: Document) -> None:
@@ -40,45 +42,48 @@ class Baselines:
         if self._task is None or self._task.done():
             self._task = asyncio.ensure_future(self._work())
 
+    def _pin_of(self, document: Document) -> Snapshot | None:
+        return next((pin for pin in self._pins if project.is_within(document.path, pin.top)), None)
+
     def is_pinned(self, document: Document) -> bool:
-        return document.path in self._pins
+        return self._pin_of(document) is not None
 
     async def pin(self, document: Document, pinned: bool) -> None:
-        """Takes the project as it is now for the document's baseline, or lets go of it. Raises ValueError."""
-        old = self._pins.pop(document.path, None)
-        if old is not None:
-            self._forget(old)
+        """Takes the project as it is now for its files' baseline, or lets go of it. Raises ValueError."""
+        old, documents = self._pin_of(document), self._scheduler.documents
         if pinned and document.outline is not None:
             folder, buffers = snapshots.reach(document.outline.home), self._scheduler.buffers(document)
-            self._pins[document.path] = await asyncio.to_thread(
-                snapshots.of_present, folder, buffers, self._scheduler.pool.scratch()
-            )
-        document.pinned = self.is_pinned(document)
-        for entry in document.everything():
-            entry.baseline = None
-        self._on_change(document)
-        self.request(document)
+            read = [path for other in documents.values() for path in other.reads.files]
+            scratch = self._scheduler.pool.scratch()
+            self._pins.append(await asyncio.to_thread(snapshots.of_present, folder, buffers, read, scratch))
+        if old is not None and old in self._pins:
+            self._pins.remove(old)
+            self._forget(old)
+        for other in documents.values():
+            if other.pinned or self.is_pinned(other):
+                other.pinned = self.is_pinned(other)
+                for entry in other.everything():
+                    entry.baseline = None
+                self._on_change(other)
+                self.request(other)
 
     def _forget(self, snapshot: Snapshot) -> None:
         snapshot.remove()
-        self._earlier = {key: value for key, value in self._earlier.items() if key[0] is not snapshot}
+        self._earlier.pop(snapshot, None)
 
     def _changed_commit(self, document: Document, unsaved: set[str]) -> git.Commit | None:
         """None if nothing that the file could depend on differs from it."""
-        commit, sources = (
-            git.commit(document.path, document.settings.baseline),
-            {document.path, *document.depends_on},
-        )
-        if not unsaved.isdisjoint(sources):
+        commit, reads = git.commit(document.path, document.settings.baseline), document.reads
+        changed = {*unsaved, *commit.changed_since()}
+        if document.path in changed or not changed.isdisjoint(reads.files):
             return commit
-        for path in commit.changed_since():
-            if path in sources or (path.endswith(snapshots.COPIED) and not path.endswith(_NOT_CONFIGURATION)):
-                return commit
-        return None
+        # The file that built the model then may be gone.
+        return commit if reads.sought and not all(map(os.path.exists, changed)) else None
 
     async def _snapshot(self, document: Document) -> Snapshot | None:
-        if document.path in self._pins:
-            return self._pins[document.path]
+        """Raises ValueError."""
+        if pin := self._pin_of(document):
+            return pin
         if (
             document.settings.baseline.lower() == "off"
             or not document.outline
@@ -89,29 +94,33 @@ class Baselines:
             commit = await asyncio.to_thread(
                 self._changed_commit, document, set(self._scheduler.buffers(document))
             )
-        except git.GitError as error:
+        except git.GitError:
             if document.settings.baseline != "HEAD":  # a folder without git is no mistake
-                log.warning("no baseline: %s", error)
+                raise
             return None
         if commit is None:
             return None
         key = commit, snapshots.reach(document.outline.home)
         if key not in self._snapshots:
-            if len(self._snapshots) >= MOST_SNAPSHOTS and (
-                old := self._snapshots.pop(next(iter(self._snapshots)))
-            ):
-                self._forget(old)
-            self._snapshots[key] = None  # one that cannot be made is not tried again
-            self._snapshots[key] = await asyncio.to_thread(
-                snapshots.of_commit, *key, self._scheduler.pool.scratch()
-            )
-        return self._snapshots[key]
+            if len(self._snapshots) >= MOST_SNAPSHOTS:
+                old = self._snapshots.pop(next(iter(self._snapshots)))
+                if isinstance(old, Snapshot):
+                    self._forget(old)
+            try:
+                scratch = self._scheduler.pool.scratch()
+                self._snapshots[key] = await asyncio.to_thread(snapshots.of_commit, *key, scratch)
+            except (OSError, ValueError) as error:
+                self._snapshots[key] = str(error)
+        if isinstance(snapshot := self._snapshots[key], str):
+            raise ValueError(snapshot)
+        return snapshot
 
     async def _model(self, document: Document, entry: Entry, snapshot: Snapshot) -> Model | None:
         assert document.outline is not None
         result, now = entry.result, entry.model
         position = next((at for at, e in enumerate(document.anchored(result.anchor)) if e is entry), 0)
-        picked = result.anchor in document.chosen
+        choice = document.choices.of(document.outline).get(result.anchor)
+        picked = choice is not None and choice.scenario is not None
         key = (
             snapshot,
             document.path,
@@ -123,11 +132,9 @@ class Baselines:
             repr(now.target),
         )
         if key not in self._models:
-            earlier = self._earlier.setdefault(
-                (snapshot, document.path),
-                Earlier(document.path, snapshot.path_of, document.outline.home.root),
-            )
-            self._models[key] = await self._scheduler.when_free(partial(earlier.model, now, position, picked))
+            earlier = self._earlier.setdefault(snapshot, Earlier(snapshot.path_of))
+            question = partial(earlier.model, document.outline, now, position, picked)
+            self._models[key] = await self._scheduler.when_free(question)
             if len(self._models) > MOST_MODELS:
                 del self._models[next(iter(self._models))]
         return self._models.get(key)
@@ -136,7 +143,15 @@ class Baselines:
         entries = [
             entry for entry in document.everything() if entry.model.ok and not document.is_stale(entry)
         ]
-        snapshot = await self._snapshot(document) if entries else None
+        snapshot, problem = None, None
+        try:
+            snapshot = await self._snapshot(document) if entries else None
+        except ValueError as error:
+            problem = f"There is no baseline: {error}"
+        if entries and problem != document.baseline_problem:
+            document.baseline_problem = problem
+            self._on_change(document)
+            self._on_problem()
         for entry in entries:
             before = entry.baseline and entry.baseline.model
             if snapshot is not None and not os.path.isdir(snapshot.folder):

@@ -76,7 +76,7 @@ def diagnostics(document: Document, units: Units) -> list[types.Diagnostic]:
         failure = entry.result.failure
         if (
             failure
-            and not failure.ours
+            and document.blames(entry)
             and (entry.revision == document.revision or document.counted_revision < document.revision)
         ):
             found.append(_of_failure(document, entry, failure, units))
@@ -91,7 +91,8 @@ def diagnostics(document: Document, units: Units) -> list[types.Diagnostic]:
             )
     for entry in document.entries:
         lines = document.lines_of(entry)
-        for piece in entry.model.advice(document.settings.advice) if not document.is_stale(entry) else ():
+        is_settled = not (document.is_stale(entry) or entry.is_unfinished)
+        for piece in entry.model.advice(document.settings.advice) if is_settled else ():
             if piece.line[0] == document.path and (at := lines.to_new(piece.line[1])):
                 severity = _SEVERITY.Information if piece.kind in MISTAKES else _SEVERITY.Hint
                 if all((d.range.start.line + 1, d.code) != (at, piece.kind) for d in found):
@@ -112,7 +113,7 @@ def quick_fixes(document: Document, line: int, units: Units) -> Iterator[types.C
         if (
             not failure
             or not repair
-            or failure.ours
+            or not document.blames(entry)
             or document.is_stale(entry)
             or repair.file != document.path
         ):

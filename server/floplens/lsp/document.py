@@ -1,7 +1,8 @@
 """An open file: its text, and the latest figures for it."""
 
 import ast
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ from floplens.analysis.model import Model
 from floplens.compare.baseline import Baseline
 from floplens.config.settings import Settings
 from floplens.lsp import linemap
+from floplens.lsp.choices import Choices
+from floplens.protocol.reads import Reads
 from floplens.protocol.results import Result
+from floplens.source import shapes
 from floplens.source import text as texts
 from floplens.source.classes import Definition
 from floplens.source.outline import Outline, outline
-from floplens.source.scenario import Scenario
 
 
 @dataclass(eq=False)
@@ -29,10 +32,16 @@ class Entry:
     """The last one that ran to its end, if this one did not."""
     measured_revision: int = -1
     baseline: Baseline | None = None
+    is_unfinished: bool = False
+    """Its class is still being written."""
 
     @property
     def result(self) -> Result:
         return self.model.result
+
+    @property
+    def good(self) -> "Entry | None":
+        return self if self.model.ok else self.earlier
 
     @property
     def shown(self) -> "Entry":
@@ -56,6 +65,8 @@ class Document:
     settings: Settings
     allowed: bool
     """Whether its code may run without an explicit command."""
+    choices: Choices
+    open_files: Mapping[str, "Document"]
     text: str = ""
     outline: Outline | None = None
     """Of the last text that parsed."""
@@ -66,40 +77,68 @@ class Document:
     """Grows with every change that could change its figures, in it or elsewhere."""
     entries: list[Entry] = field(default_factory=list)
     factory_entries: dict[str, Entry] = field(default_factory=dict)
-    chosen: dict[str, Scenario] = field(default_factory=dict)
-    """Scenarios picked in the editor, by class."""
     active: str | None = None
     """The anchor of the model whose figures the lines show first."""
     not_models: set[str] = field(default_factory=set)
-    depends_on: set[str] = field(default_factory=set)
-    changed_meanwhile: set[str] = field(default_factory=set)
-    """Other files that changed while it was being counted."""
+    reads: Reads = field(default_factory=Reads)
+    """What its last counts have read."""
+    changed_meanwhile: dict[str, str] = field(default_factory=dict)
+    """Other files that changed while it was being counted, with their content."""
     counted_revision: int = -1
     count_s: float = 0.0
     pinned: bool = False
-    _meaning: tuple[object, ...] | None = None
+    baseline_problem: str | None = None
+    failing_before: set[str] | None = None
+    """During a burst of typing, the anchors of the models that failed before it."""
+    _meaning: object = None
 
     def update(self, text: str, buffers: texts.Buffers) -> bool:
         """Takes new text. Returns whether its code or a scenario has changed."""
         self.text = texts.normalise(text)
-        try:
-            self.unsaved = self.text != texts.read(self.path)
-        except (OSError, SyntaxError):
-            self.unsaved = True
+        self.compare_with_disk()
         try:
             if len(self.text) > texts.MAX_SOURCE_BYTES:
                 raise SyntaxError
             self.outline = outline(self.path, self.text, buffers, self.workspace)
             comments = self.outline.comments
             scenarios = [(owner, scenario._replace(line=0)) for owner, scenario in comments.scenarios]
-            meaning = ast.dump(texts.parse(self.text, self.path)), scenarios, comments.off
+            tree = texts.parse(self.text, self.path)
+            meaning = ast.dump(tree), scenarios, comments.off, shapes.comments_in(tree, self.text)
         except (SyntaxError, RecursionError):
             self.broken = True
             return False
-        if self._meaning is not None and scenarios != self._meaning[1]:
-            self.chosen.clear()  # what the user writes down comes before what they picked earlier
+        self.choices.drop_overruled(self.outline)
+        factories = {factory.name for factory in self.outline.factories}
+        self.factory_entries = {name: e for name, e in self.factory_entries.items() if name in factories}
         changed, self._meaning, self.broken = meaning != self._meaning, meaning, False
         return changed
+
+    def compare_with_disk(self) -> None:
+        try:
+            self.unsaved = self.text != texts.read(self.path)
+        except (OSError, SyntaxError):
+            self.unsaved = True
+
+    def depends_on(self, path: str, content: str) -> bool:
+        """Whether that file was read, or would be now that it has this content."""
+        if path in self.reads.files:
+            return True
+        lower = content.lower()
+        return any(word in lower for word in self.reads.sought)
+
+    def saved_classes(self) -> Collection[str]:
+        try:
+            saved = texts.read(self.path) if self.unsaved else self.text
+        except (OSError, SyntaxError):
+            return ()
+        names = set(re.findall(r"\bclass\s+(\w+)", saved))
+        return [cls.name for cls in self.classes if cls.name.rpartition(".")[2] in names]
+
+    def blames(self, entry: Entry) -> bool:
+        """Whether its failure is shown as a mistake. One that is new waits for a pause in the typing."""
+        failure = entry.result.failure
+        is_held = self.failing_before is not None and entry.result.anchor not in self.failing_before
+        return failure is not None and not (failure.ours or entry.is_unfinished or is_held)
 
     @property
     def classes(self) -> list[Definition]:
@@ -135,7 +174,7 @@ class Document:
 
     def instances(self, name: str) -> Instances | None:
         for entry in self.ranked():
-            shown = entry if entry.model.ok else entry.earlier
+            shown = entry.good
             figures = shown and shown.model.figures
             if shown and figures and name in shown.result.covers:
                 if layers := figures.instances(name):
@@ -164,25 +203,20 @@ class Document:
 
     def renewed(self, entry: Entry, old: Entry | None) -> Entry:
         """Lets a new entry keep what is still worth showing of the one that it replaces."""
-        if old is None:
-            return entry
-        good = old if old.model.ok else old.earlier
-        if entry.model.ok and good is not None and good.baseline is not None:
-            entry.baseline = Baseline(good.baseline.label, good.baseline.model, entry.model)
+        good = old and old.good
         if not entry.model.ok:
             entry.earlier = good
-        elif (
-            good is not None
-            and good.model.measurement
-            and good.result.scenario.expression() == entry.result.scenario.expression()
-        ):
-            moved = linemap.between(good.texts.get(self.path, ""), entry.texts.get(self.path, ""))
-            lines = [
-                (f, moved.to_new(n) if f == self.path else n, time)
-                for f, n, time in good.model.measurement.lines
-            ]
-            measurement = good.model.measurement._replace(lines=[(f, n, time) for f, n, time in lines if n])
-            if good.model.options.step == entry.model.options.step:
-                entry.model = replace(entry.model, measurement=measurement)
-                entry.measured_revision = good.measured_revision
+        elif good is not None:
+            if good.baseline is not None:
+                entry.baseline = Baseline(good.baseline.label, good.baseline.model, entry.model)
+            self.pass_measurement(good, entry)
         return entry
+
+    def pass_measurement(self, old: Entry, new: Entry) -> None:
+        measurement = old.model.measurement
+        if measurement is not None and old.model.options.step == new.model.options.step:
+            moved = linemap.between(old.texts.get(self.path, ""), new.texts.get(self.path, ""))
+            lines = [(f, moved.to_new(n) if f == self.path else n, time) for f, n, time in measurement.lines]
+            measurement = measurement._replace(lines=[(f, n, time) for f, n, time in lines if n])
+            new.model = replace(new.model, measurement=measurement)
+            new.measured_revision = old.measured_revision

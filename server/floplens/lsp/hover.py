@@ -1,6 +1,7 @@
 """The breakdown that a hover gives for a class, a layer or a line."""
 
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from floplens.analysis.costs import Cost, Figures
 from floplens.compare.changes import show
@@ -8,6 +9,7 @@ from floplens.lsp import annotations, labels
 from floplens.lsp.annotations import Annotation
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.labels import markdown
+from floplens.lsp.places import Places
 from floplens.protocol.trace import PHASES
 from floplens.render import units, wording
 
@@ -122,6 +124,12 @@ def _of_line(document: Document, annotation: Annotation) -> str:
 def _of_model(document: Document, entry: Entry) -> str:
     figures, result = entry.model.figures, entry.result
     scenario = [("Scenario", f"{markdown(result.scenario.expression())} ({result.scenario.origin})")]
+    scenario += [("Then", markdown(step)) for step in wording.preparation(entry.model)]
+    places = Places(document, entry)
+    for source in result.scenario.sources:
+        name, place = places.name((source.file, source.line)), places.now((source.file, source.line))
+        link = f"[{markdown(name)}]({quote(place['uri'], safe=':/%')}#L{place['line'] + 1})"
+        scenario.append(("From", f"{link} {markdown(labels.one_line(source.text, 80))}"))
     if figures is None or result.failure:
         return _page(
             document,
@@ -144,9 +152,8 @@ def _of_model(document: Document, entry: Entry) -> str:
         were = (show(name, value) + " params" * (name == "params") for name, value in before.totals.items())
         rows.append(("Before", f"{markdown(' · '.join(were))}, in {markdown(entry.baseline.label)}"))
     notes = [wording.fit(entry.model), *_uncounted(figures.uncounted)]
-    notes += [
-        f"Line {place[1]}: {message}" if place else message for place, message in figures.assumptions[:8]
-    ]
+    notes += [f"{places.name(at)}: {message}" if at else message for at, message in figures.assumptions[:8]]
+    notes += [document.baseline_problem] if document.baseline_problem else []
     notes += entry.model.measurement.notes if entry.model.measurement else ()
     return _page(
         document,

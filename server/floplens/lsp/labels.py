@@ -26,9 +26,11 @@ def at_least(cost: Cost, figure: str) -> str:
 
 def time(cost: Cost, device: str | None, measured_is_stale: bool = False) -> str:
     """A forecast carries `~`, and a measured time does not."""
-    if cost.measured_s is not None:
-        return f"{units.duration(cost.measured_s)} measured{' (stale)' * measured_is_stale}"
-    return f"~{units.duration(cost.forecast_s)}{f' on {device}' if device else ''}"
+    forecast = f"~{units.duration(cost.forecast_s)}{f' on {device}' if device else ''}"
+    if cost.measured_s is None:
+        return forecast
+    measured = f"{units.duration(cost.measured_s)} measured"
+    return f"{forecast} | {measured} (stale)" if measured_is_stale else measured
 
 
 def figures(

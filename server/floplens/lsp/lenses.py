@@ -9,11 +9,12 @@ from floplens.compare.changes import FIGURES
 from floplens.lsp import annotations, labels
 from floplens.lsp.annotations import Annotation
 from floplens.lsp.document import Document, Entry, Instances
+from floplens.lsp.places import Places
 from floplens.render import units
 from floplens.source.scenario import GIVEN
 
-PROFILE, EDIT_SCENARIO, SHOW_PANEL, COUNT = (
-    f"floplens.{name}" for name in ("profile", "editScenario", "showPanel", "count")
+PROFILE, EDIT_SCENARIO, SHOW_PANEL, COUNT, REVEAL = (
+    f"floplens.{name}" for name in ("profile", "editScenario", "showPanel", "count", "reveal")
 )
 
 
@@ -52,6 +53,7 @@ def totals(document: Document, entry: Entry) -> str:
         figures.total, document.settings.metrics, peak, _time(document, entry, figures.total, True), growths
     )
     parts += [f"{len(figures.assumptions)} assumed"] if figures.assumptions else []
+    parts += [f"no baseline {document.settings.baseline}"] if document.baseline_problem else []
     return "Training step: " * model.options.train + _joined(document, entry, parts)
 
 
@@ -73,10 +75,17 @@ def _of_model(document: Document, name: str, entry: Entry) -> Iterator[types.Com
     failure = entry.result.failure
     if failure is None or entry.earlier is not None:
         yield _command(totals(document, entry.earlier or entry), SHOW_PANEL, document, name)
-    if failure is not None:
+    if failure is not None and (failure.ours or document.blames(entry)) and not entry.is_unfinished:
         title = f"{'No figures yet' if failure.ours else '⚠ Fails'}: {labels.one_line(failure.message, 90)}"
         yield _command(title, SHOW_PANEL, document, name)
-    yield _command(_scenario_title(entry), EDIT_SCENARIO, document, name)
+    elif failure is not None and entry.earlier is None:
+        yield _command("No figures yet", SHOW_PANEL, document, name)
+    if failure is None or not entry.is_unfinished:
+        yield _command(_scenario_title(entry), EDIT_SCENARIO, document, name)
+    if sources := [(source.file, source.line) for source in entry.result.scenario.sources]:
+        places = Places(document, entry)
+        title = labels.one_line(f"from {places.name(sources[0])}")
+        yield types.Command(title, REVEAL, arguments=[places.now(sources[0])])
 
 
 def _of_instances(document: Document, name: str, inner: Instances) -> Iterator[types.Command]:
@@ -111,10 +120,12 @@ def _of_class(document: Document, name: str, busy: bool) -> Iterator[types.Comma
     elif busy:
         yield _command("Counting…", SHOW_PANEL, document, name)
     elif failed := next((entry for entry in document.entries if not entry.model.ok), None):
-        assert failed.result.failure is not None
-        yield _command(
-            f"No figures: {labels.one_line(failed.result.failure.message, 90)}", SHOW_PANEL, document, name
+        failure = failed.result.failure
+        is_told = failure and not failed.is_unfinished and (failure.ours or document.blames(failed))
+        title = (
+            f"No figures: {labels.one_line(failure.message, 90)}" if failure and is_told else "No figures yet"
         )
+        yield _command(title, SHOW_PANEL, document, name)
         yield _command("Give it a scenario…", EDIT_SCENARIO, document, name)
     if not busy and document.counted_revision != document.revision and not document.broken:
         yield _command(
@@ -156,7 +167,11 @@ def layer_title(document: Document, annotation: Annotation) -> str | None:
         parts = [f"{units.count(cost.params)} params", why]
         return _joined(document, entry, parts)
     if not entry.model.ok and not cost.output_bytes and not cost.flops:
-        return _joined(document, entry, [f"{units.count(cost.params)} params", "fails"])
+        return _joined(
+            document,
+            entry,
+            [f"{units.count(cost.params)} params", "fails" if document.blames(entry) else "not reached"],
+        )
     metrics = [
         m for m in document.settings.metrics if m != "macs" or "flops" not in document.settings.metrics
     ]

@@ -9,8 +9,9 @@ from floplens.analysis.model import Trial
 from floplens.analysis.whatif import WhatIf
 from floplens.api import formats
 from floplens.api.report import Report
+from floplens.config import tasks
 from floplens.hardware import targets
-from floplens.lsp import view
+from floplens.lsp import picker, view
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.workspace import Workspace
 from floplens.pool.counts import Cancelled
@@ -18,9 +19,6 @@ from floplens.pool.engines import MeasuringFailed
 from floplens.pool.workers import Unusable
 from floplens.protocol import editor
 from floplens.protocol.measurement import Measurement
-from floplens.render import units
-from floplens.source import scenario as scenarios
-from floplens.source.scenario import GIVEN, Scenario
 
 
 def _trial(trial: Trial) -> editor.Trial:
@@ -44,7 +42,9 @@ class Requests:
             return None
         if name is not None and name == entry.result.anchor:
             self._activate(document, name)
-        return view.view(document, entry, self.workspace.documents)
+        if entry is document.factory_entries.get(entry.result.anchor):
+            self.scheduler.refresh(document, entry.result.anchor)
+        return view.view(document, entry)
 
     def _activate(self, document: Document, name: str) -> None:
         """The lines follow the model that the user looks at."""
@@ -99,15 +99,17 @@ class Requests:
         if entry.result.failure is not None:
             return {"error": entry.result.failure.message}
         self._activate(document, entry.result.anchor)
+        position = document.anchored(entry.result.anchor).index(entry)
         loop, notify = asyncio.get_running_loop(), self.workspace.server.protocol.notify
 
         def show(message: str, fraction: float, measurement: Measurement | None) -> None:
             notify("floplens/progress", editor.Progress(uri=document.uri, message=message, fraction=fraction))
             if measurement is not None:
-                entry.model, entry.measured_revision = (
-                    replace(entry.model, measurement=measurement),
-                    entry.revision,
-                )
+                entry.model = replace(entry.model, measurement=measurement)
+                entry.measured_revision = entry.revision
+                now = document.anchored(entry.result.anchor)[position : position + 1]
+                if now and now[0].good and now[0].good is not entry:  # the file was edited meanwhile
+                    document.pass_measurement(entry, now[0].good)
                 self.workspace.changed(document)
 
         def pass_on(message: str, fraction: float, measurement: Measurement | None) -> None:
@@ -184,78 +186,27 @@ class Requests:
     async def sweep(self, params: Any) -> editor.Sweep:
         return await self._trials(params, lambda asking: asking.sweep(params.axis))
 
-    @staticmethod
-    def _scenario_of(document: Document, name: str) -> Scenario:
-        """The class's own; for one inside another model, as much as can be told from there."""
-        if own := document.anchored(name):
-            return own[0].result.scenario
-        inner = document.instances(name)
-        if inner is None:
-            return Scenario(name)
-        if inner.layers == [0] and not inner.entry.result.scenario.within:
-            return inner.entry.result.scenario
-        shapes = inner.figures.calls_by_layer[inner.layers[0]][0].inputs
-        return Scenario(name, ", ".join(map(units.shape, filter(None, shapes))).replace("×", "x") or None)
-
     def scenarios(self, params: Any) -> editor.Scenarios | None:
         document = self.workspace.get(params.uri)
-        if document is None or document.outline is None:
-            return None
-        current, own = self._scenario_of(document, params.name), document.anchored(params.name)
-        entry = own[0] if own else (inner := document.instances(params.name)) and inner.entry
-        built = entry.result.choices if entry and entry.result.name == params.name.rpartition(".")[2] else ()
-        written = [
-            (s.model, s.input, "From a comment")
-            for owner, s in document.outline.comments.scenarios
-            if owner == params.name
-        ]
-        choices = [*written, *((model, None, "From the author's code") for model in built)]
-        definition = next(
-            (d for d in (*document.classes, *document.outline.factories) if d.name == params.name), None
-        )
-        line = definition.first_line if definition else 1
-        content = document.outline.text.split("\n")[line - 1]
-        indent = content[: len(content) - len(content.lstrip())]
-        shapes = scenarios.shapes_in(current.input or "")
-        commented = current._replace(input=", ".join(map(str, shapes))) if shapes else current
-        return {
-            "current": {"model": current.model, "input": current.input or "", "origin": current.origin}
-            if entry
-            else None,
-            "choices": [
-                {
-                    "label": Scenario(model, inputs).expression(),
-                    "detail": detail,
-                    "model": model,
-                    "input": inputs,
-                }
-                for model, inputs, detail in choices
-            ],
-            "comment": {
-                "line": line - 1,
-                "text": "".join(f"{indent}{code}\n" for code in commented.comment_lines()),
-            },
-        }
+        return picker.scenarios(document, params.name) if document and document.outline else None
 
     def set_scenario(self, params: Any) -> editor.Outcome:
-        document, name = self.workspace.get(params.uri), params.name
-        if document is None:
+        document = self.workspace.get(params.uri)
+        if document is None or document.outline is None:
             return {"error": "The file is no longer open"}
+        name = picker.owner(document, params.name)
         model, inputs = getattr(params, "model", None), getattr(params, "input", None)
         if not model and not inputs:
-            document.chosen.pop(name, None)
+            document.choices.forget(document.path, name)
             for entry in document.everything():
-                if name in (entry.result.anchor, *entry.result.covers):
-                    entry.model.result = entry.result._replace(evidence="", covers=())
+                entry.earlier = None if name in (entry.result.anchor, *entry.result.covers) else entry.earlier
         else:
-            current = self._scenario_of(document, name)
             try:
-                chosen = scenarios.parse(model) if model else current._replace(line=0, origin=GIVEN)
-                document.chosen[name] = chosen._replace(
-                    input=scenarios.check_input(inputs) if inputs else chosen.input
+                document.choices.choose(
+                    *tasks.given(document.outline, document.settings), name, model, inputs
                 )
             except ValueError as error:
                 return {"error": str(error)}
             document.active = name
-        self.workspace.recount(document, "command")
+        self.workspace.choice_changed(document)
         return {"error": None}

@@ -5,22 +5,23 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from floplens.analysis.model import Model
 from floplens.analysis.whatif import WhatIf
 from floplens.config import tasks
 from floplens.config.options import Options
 from floplens.hardware import targets
 from floplens.hardware.targets import Device
+from floplens.lsp.arrivals import Arrivals
 from floplens.lsp.document import Document, Entry
 from floplens.pool.counts import Cancelled, Count
 from floplens.pool.engines import Engine
 from floplens.pool.workers import Pool, Unusable
+from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Result
-from floplens.source.scenario import FOUND, Scenario, Task
+from floplens.source.scenario import FOUND, Scenario
 
 IDLE_S = 15 * 60
 """After this long with nothing to count, the workers stop."""
@@ -71,6 +72,14 @@ class Scheduler:
         self._waiting[key] = time.monotonic() + (pause_s if pause_s > KEYSTROKE_S else SHORTEST_PAUSE_S)
         self._wake.set()
         self._loop = self._loop or asyncio.ensure_future(self._work())
+
+    def refresh(self, document: Document, factory: str) -> None:
+        """Counts a factory that is being looked at, if it is out of date and the settings allow it."""
+        counts = document.settings.count_on == "type" or document.counted_revision == document.revision
+        has_scenario = any(entry.result.anchor == factory for entry in document.entries)
+        is_due = all(entry.revision != document.revision for entry in document.anchored(factory))
+        if document.allowed and counts and is_due and not has_scenario and not document.broken:
+            self.request(document, factory)
 
     def cancel(self, document: Document) -> None:
         self._waiting = {key: due for key, due in self._waiting.items() if key[0] != document.uri}
@@ -142,60 +151,29 @@ class Scheduler:
         if document.revision != revision or document.uri not in self.documents:
             return
         outline, given = tasks.given(document.outline, settings)
-        chosen: Sequence[Task] = [
-            *document.chosen.items(),
-            *(task for task in given if task[0] not in document.chosen),
-        ]
-        previous = list(document.entries)
-        if factory:
-            chosen = [(factory, Scenario(f"{factory}()", origin=FOUND))]
-            previous = document.anchored(factory)
+        options, buffers = settings.options(target.gpu), self.buffers(document)
         texts = {other.path: other.outline.text for other in self.documents.values() if other.outline}
-        options, fresh = settings.options(target.gpu), list[Entry]()
-
-        def arrived(result: Result) -> None:
-            if document.revision != revision:
-                return
-            old = next((entry for entry in previous if entry.result.anchor == result.anchor), None)
-            previous[:] = [entry for entry in previous if entry is not old]
-            fresh.append(document.renewed(Entry(Model(result, options, target), revision, texts), old))
-            if factory:
-                document.factory_entries[factory] = fresh[-1]
-            else:
-                document.entries = fresh + previous
-            self._on_change(document)
-
-        count = Count(
-            outline,
-            options,
-            chosen,
-            not factory,
-            self.buffers(document),
-            [entry.result for entry in previous],
-        )
-        count.on_result = lambda result: loop.call_soon_threadsafe(arrived, result)
-        self._started = count
-        started = time.monotonic()
+        arrivals = Arrivals(document, factory, options, target, texts, self._on_change)
+        count = Count(outline, options, [], not factory, buffers, arrivals.kept, with_choices=True)
+        if factory:
+            count.tasks = [(factory, Scenario(f"{factory}()", origin=FOUND))]
+        else:
+            count.tasks = document.choices.tasks(outline, given)
+            count.elsewhere = list(document.choices.containing(document.path, document.workspace, buffers))
+        count.on_result = lambda result: loop.call_soon_threadsafe(arrivals.take, result)
+        if arrivals.wants_drafts:
+            count.on_draft = lambda result: loop.call_soon_threadsafe(arrivals.take_draft, result)
+        self._started, reads = count, Reads({path: stamp(path) for path in document.choices.paths})
         await loop.run_in_executor(self._thread, count.run, self.pool)
-        log.info("counted %s %s in %.2f s", document.path, factory, time.monotonic() - started)
-        if not factory and document.revision == revision:
-            # The first count also waits for torch to load, which says nothing of the model.
-            document.count_s = time.monotonic() - started if document.counted_revision >= 0 else 0.0
-            changed = (
-                bool(previous) or document.not_models != count.not_models or document.counted_revision < 0
-            )
-            unloadable = any(not entry.model.ok and entry.result.trace is None for entry in fresh)
-            document.entries = fresh + (
-                previous if unloadable and not any(e.model.ok for e in fresh) and not count.files else []
-            )
-            document.not_models, document.counted_revision = count.not_models, revision
-            document.depends_on = count.files or document.depends_on
-            if changed:
-                self._on_change(document)
-            if settings.train:
-                self._waiting[document.uri, LARGEST_BATCH] = time.monotonic() + LONGEST_PAUSE_S
-        if document.revision == revision:
-            self.on_counted(document)
+        log.info("counted %s %s in %.2f s", document.path, factory, time.monotonic() - arrivals.started)
+        if document.revision != revision:
+            return
+        arrivals.finish(count, reads)
+        if not factory and document.active in document.factory_entries:
+            self.refresh(document, document.active or "")
+        if settings.train:
+            self._waiting[document.uri, LARGEST_BATCH] = time.monotonic() + LONGEST_PAUSE_S
+        self.on_counted(document)
 
     async def when_free(self, work: Callable[[Callable[[Count], Count]], Answer]) -> Answer:
         """For work that gives way to all other. Raises Cancelled if there is some, or once there is."""
@@ -230,8 +208,8 @@ class Scheduler:
         )
 
     async def _find_largest_batch(self, document: Document) -> None:
-        for entry in document.entries:
-            if entry.model.ok and not document.is_stale(entry):
+        for entry in list(document.everything()):
+            if entry.model.ok and not document.is_stale(entry) and entry.model.largest_batch is None:
                 largest = await self.ask(document, entry, WhatIf.largest_batch)
                 entry.model.largest_batch = largest
                 self._on_change(document)

@@ -83,13 +83,8 @@ def _answer_questions(server: LanguageServer, workspace: Workspace) -> None:
     def resolve_lens(lens: types.CodeLens) -> types.CodeLens:
         document = workspace.get(lens.data["uri"]) if lens.data else None
         if document is not None and lens.data:
-            name = lens.data["name"]
-            counts = document.settings.count_on == "type" or document.counted_revision == document.revision
-            own = any(entry.result.anchor == name for entry in document.entries)
-            due = all(entry.revision != document.revision for entry in document.anchored(name))
-            if document.allowed and counts and due and not own and not document.broken:
-                workspace.scheduler.request(document, name)
-            lens.command = lenses.of_factory(document, name, lens.data["part"])
+            workspace.scheduler.refresh(document, lens.data["name"])
+            lens.command = lenses.of_factory(document, lens.data["name"], lens.data["part"])
         return lens
 
     @server.feature(types.TEXT_DOCUMENT_INLAY_HINT, types.InlayHintOptions(resolve_provider=True))

@@ -1,48 +1,22 @@
 """A model as the side panel gets it. Its lines count from 0, as LSP's do."""
 
-import linecache
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 from typing import cast
 
 from floplens.analysis import tree
 from floplens.analysis.costs import Cost, Figures
+from floplens.compare.baseline import Baseline
 from floplens.compare.changes import FIGURES
-from floplens.lsp import lenses, linemap
+from floplens.lsp import lenses
 from floplens.lsp.document import Document, Entry
+from floplens.lsp.places import Places
 from floplens.protocol import editor
-from floplens.protocol.trace import PHASES, Line
+from floplens.protocol.trace import PHASES
 from floplens.render import advice, units, wording
 
-
-class _Locator:
-    """Finds where a counted line is now, in any file."""
-
-    def __init__(self, entry: Entry, documents: Mapping[str, Document]) -> None:
-        self.texts = entry.texts
-        self.open = {document.path: document for document in documents.values()}
-        self.lines: dict[str, list[str]] = {}
-
-    def __call__(self, line: Line | None) -> editor.FileLine | None:
-        return line and self.now(line)
-
-    def now(self, line: Line) -> editor.FileLine:
-        path, number = line
-        document = self.open.get(path)
-        if document is None:
-            return {"uri": Path(path).as_uri(), "line": number - 1}
-        now = linemap.between(self.texts.get(path, document.text), document.text).to_new(number)
-        return {"uri": document.uri, "line": (now or number) - 1}
-
-    def text(self, line: Line) -> str:
-        path, number = line
-        if path not in self.lines:
-            linecache.checkcache(path)
-            self.lines[path] = (
-                self.texts[path].split("\n") if path in self.texts else linecache.getlines(path)
-            )
-        return "".join(self.lines[path][number - 1 : number]).strip()
+MOST_LAYERS = 3000
+"""Beyond it, repeated layers are sent only as their sums."""
+MOST_CHANGES = 1000
 
 
 def _cost(cost: Cost) -> editor.Cost:
@@ -56,36 +30,42 @@ def _main_dtype(figures: Figures) -> str:
     return max(flops, key=flops.__getitem__, default="float32")
 
 
-def _layers(figures: Figures, places: _Locator) -> list[editor.Layer]:
-    rows, trace, made = tree.rows(figures), figures.trace, list[editor.Layer]()
+def _layers(figures: Figures, places: Places, baseline: Baseline | None) -> list[editor.Layer]:
+    trace, made = figures.trace, list[editor.Layer]()
+    rows = tree.folded(figures) if len(trace.layers) > MOST_LAYERS else tree.rows(figures)
     for row in rows:
         layer = trace.layers[row.layer]
-        above = trace.layers[rows[row.parent].layer].path if row.parent >= 0 else ""
-        built = next(((trace.files[file], line) for file, line in layer.made_at[::-1]), None)
+        parent = trace.layers[rows[row.parent].layer] if row.parent >= 0 else None
         # Of a container's lines, the last is where the container is made, and not the layer.
-        if (
-            row.parent >= 0
-            and layer.made_at
-            and layer.made_at[-1] in trace.layers[rows[row.parent].layer].made_at
-        ):
-            built = trace.files[layer.made_at[0][0]], layer.made_at[0][1]
+        is_listed = parent is not None and layer.made_at and layer.made_at[-1] in parent.made_at
+        made_at = layer.made_at[:1] if is_listed else layer.made_at[-1:]
+        built = next(((trace.files[file], line) for file, line in made_at), None)
+        name = layer.path.removeprefix(parent.path if parent else "").lstrip(".") or layer.type
         made.append(
             {
                 "path": layer.path,
-                "name": layer.path.removeprefix(above).lstrip(".") or layer.type,
+                "name": name,
                 "description": layer.description,
                 "parent": row.parent,
                 "calls": row.calls,
                 "cost": _cost(row.cost),
                 "shape": units.shapes(row.shapes),
-                "place": places(built) or (made[row.parent]["place"] if row.parent >= 0 else None),
-                "repeat": row.repeat,
+                "place": places(built) or (made[row.parent]["place"] if parent else None),
+                "repeat": 1 if row.members else row.repeat,
             }
         )
+        if row.members:
+            made[-1]["folded"] = {"siblings": row.repeat, "members": len(row.members)}
+            if row.repeat > 1:
+                made[-1]["name"] += "–" + trace.layers[row.members[row.repeat - 1]].path.rpartition(".")[2]
+        if baseline and not baseline.comparison.obstacle:
+            were = (baseline.comparison.earlier.get(trace.layers[n].path) for n in row.members or [row.layer])
+            flops = [was.flops for was in were if was]
+            made[-1]["earlier_flops"] = sum(flops) if flops else None
     return made
 
 
-def _memory(figures: Figures, places: _Locator) -> editor.Memory:
+def _memory(figures: Figures, places: Places) -> editor.Memory:
     memory, line_of = figures.memory, figures.trace.line_of
     return {
         "peak_bytes": memory.peak_bytes,
@@ -108,14 +88,12 @@ def _memory(figures: Figures, places: _Locator) -> editor.Memory:
     }
 
 
-def _baseline(entry: Entry, layers: list[editor.Layer]) -> editor.Baseline | None:
-    """It also marks the layers that have changed."""
+def _baseline(document: Document, entry: Entry, layers: list[editor.Layer]) -> editor.Baseline | None:
     if entry.baseline is None:
-        return None
+        nothing = cast(editor.Growth, dict.fromkeys(FIGURES, ""))
+        label, problem = document.settings.baseline, document.baseline_problem
+        return {"label": label, "obstacle": problem, "growth": nothing, "changes": []} if problem else None
     comparison, places = entry.baseline.comparison, {layer["path"]: layer["place"] for layer in layers}
-    for layer in layers if not comparison.obstacle else ():
-        was = comparison.earlier.get(layer["path"])
-        layer["earlier_flops"] = was and was.flops
     return {
         "label": entry.baseline.label,
         "obstacle": comparison.obstacle,
@@ -130,15 +108,15 @@ def _baseline(entry: Entry, layers: list[editor.Layer]) -> editor.Baseline | Non
                 "flops": change.flops,
                 "place": places.get(change.path) if change.status != "removed" else None,
             }
-            for change in comparison.changes
+            for change in comparison.changes[:MOST_CHANGES]
         ],
     }
 
 
-def view(document: Document, entry: Entry, documents: Mapping[str, Document]) -> editor.View:
+def view(document: Document, entry: Entry) -> editor.View:
     """After a failure it has the last figures that were whole, marked stale."""
     failure, shown = entry.result.failure, entry.earlier or entry
-    model, places = shown.model, _Locator(shown, documents)
+    model, places = shown.model, Places(document, shown)
     figures, scenario, measurement = (
         model.figures if model.ok else None,
         entry.result.scenario,
@@ -152,6 +130,7 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
         for name, definition in definitions.items()
     }
     names = dict.fromkeys(other.result.anchor or other.result.name for other in document.everything())
+    own_places = Places(document, entry)
     failed_at = (failure.file, failure.line) if failure and failure.file and failure.line else None
     plain: editor.View = {
         "uri": document.uri,
@@ -159,14 +138,14 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
         "models": [{"name": name, "line": lines.get(name, 0)} for name in names],
         "stale": document.is_stale(shown),
         "status": "error" if failure else "ok",
-        "error": {"message": failure.message, "place": _Locator(entry, documents)(failed_at)}
-        if failure
-        else None,
+        "error": {"message": failure.message, "place": own_places(failed_at)} if failure else None,
         "scenario": {
             "model": scenario.model,
             "input": scenario.input or "",
             "origin": scenario.origin,
             "shapes": lenses.input_shapes(entry),
+            "preparation": wording.preparation(entry.model),
+            "sources": [{"message": s.text, "place": own_places((s.file, s.line))} for s in scenario.sources],
         },
         "train": model.options.train,
         "precision": model.options.precision,
@@ -192,7 +171,7 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
     }
     if figures is None or model.fit is None:
         return plain
-    layers = _layers(figures, places)
+    layers = _layers(figures, places, shown.baseline)
     if plain["name"] in lines:
         layers[0]["place"] = {"uri": document.uri, "line": lines[plain["name"]]}
     return {
@@ -204,7 +183,7 @@ def view(document: Document, entry: Entry, documents: Mapping[str, Document]) ->
             {"message": advice.message(piece, model), "place": places(piece.line)}
             for piece in model.advice(document.settings.advice)
         ],
-        "baseline": _baseline(shown, layers),
+        "baseline": _baseline(document, shown, layers),
         "layers": layers,
         "lines": [
             {

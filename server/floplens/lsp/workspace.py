@@ -13,20 +13,32 @@ from floplens.config import settings as configuration
 from floplens.config.settings import Settings
 from floplens.lsp import diagnostics
 from floplens.lsp.baselines import Baselines
+from floplens.lsp.choices import Choices
 from floplens.lsp.document import Document
 from floplens.lsp.lenses import start_of
 from floplens.lsp.scheduler import Scheduler
 from floplens.protocol import editor
 from floplens.source import project, text
-from floplens.source.scenario import FOUND
+from floplens.source.imports import project_imports
+from floplens.source.listing import project_files
 
 REFRESH_PAUSE_S = 0.03
 """Results that arrive within it share one refresh."""
+TYPING_PAUSE_S = 1.5
+"""A new failure is shown only after it."""
+POLL_S = 2.0
 
 
 def path_of(uri: str) -> str | None:
     path = to_fs_path(uri) if uri.startswith("file:") else None
     return path and text.canonical(path)
+
+
+def _content(path: str) -> str:
+    try:
+        return text.read(path)
+    except (OSError, SyntaxError):
+        return ""
 
 
 class Workspace:
@@ -35,8 +47,12 @@ class Workspace:
         self.documents: dict[str, Document] = {}
         self.editor_settings: dict[str, Any] = {}
         self.scheduler = Scheduler(self.documents, self.changed, self._status)
-        self.baselines = Baselines(self.scheduler, self.changed)
+        self.baselines = Baselines(self.scheduler, self.changed, self._report_mistakes)
         self.scheduler.on_counted = self._counted
+        self.choices = Choices()
+        self._packages = project.installed_packages()
+        self._polling: asyncio.Future[None] | None = None
+        self._typing: dict[str, asyncio.TimerHandle] = {}
         self._changed: dict[str, Document] = {}
         self._files_with_mistakes: set[str] = set()
         self._problem: str | None = None
@@ -74,26 +90,40 @@ class Workspace:
                 next(iter(folders), os.getcwd()), "".join(filter(str.isalnum, uri))[-40:] + ".py"
             )
         settings = self._settings(path, folder or next(iter(folders), None))
-        document = self.documents[uri] = Document(uri, path, folder, settings, allowed)
+        document = Document(uri, path, folder, settings, allowed, self.choices, self.documents)
+        self.documents[uri] = document
         document.pinned = self.baselines.is_pinned(document)
         document.update(content, self.scheduler.buffers(document))
         self._report_mistakes()
-        self.recount(document, "open")
         if document.unsaved:
-            self._recount_dependents(document.path, "type")
+            self._recount_dependents(document.path, document.text, "type")
+        self.recount(document, "open")
 
     def edit(self, uri: str, content: str) -> None:
         document = self.documents.get(uri)
         if document is not None:
             if document.update(content, self.scheduler.buffers(document)):
+                self._recount_dependents(document.path, document.text, "type")
                 self.recount(document, "type")
-                self._recount_dependents(document.path, "type")
             else:
+                self.changed(document)
+            if uri in self._typing:
+                self._typing[uri].cancel()
+            else:
+                document.failing_before = {e.result.anchor for e in document.entries if document.blames(e)}
+            self._typing[uri] = asyncio.get_running_loop().call_later(TYPING_PAUSE_S, self._pause, document)
+
+    def _pause(self, document: Document) -> None:
+        if timer := self._typing.pop(document.uri, None):
+            timer.cancel()
+            document.failing_before = None
+            if any(entry.model.all_advice or not entry.model.ok for entry in document.everything()):
                 self.changed(document)
 
     def save(self, uri: str) -> None:
         if document := self.documents.get(uri):
             document.update(document.text, self.scheduler.buffers(document))
+            self._pause(document)
             self.baselines.request(document)
             for other in self.documents.values():
                 if other.settings.count_on == "save" and other.counted_revision != other.revision:
@@ -103,8 +133,12 @@ class Workspace:
         if document := self.documents.pop(uri, None):
             self.scheduler.cancel(document)
             self.server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
+            self._pause(document)
+            document.compare_with_disk()
             if document.unsaved:
-                self._recount_dependents(document.path, "save")
+                self._recount_dependents(document.path, _content(document.path), "save")
+            if document.baseline_problem:
+                self._report_mistakes()
 
     def fall_silent(self) -> None:
         """The editor is about to close the channel."""
@@ -121,8 +155,17 @@ class Workspace:
             paths = [path for path in paths if os.path.basename(path) != "HEAD"]
         if any(os.path.basename(path) == "pyproject.toml" for path in paths):
             self.configure(self.editor_settings)
-        for path in set(paths) - {document.path for document in self.documents.values()}:
-            self._recount_dependents(path, "save")
+        others = set(paths)
+        for document in self.documents.values():
+            if document.path in others:
+                others.remove(document.path)
+                document.compare_with_disk()
+        homes = [d.outline.home for d in self.documents.values() if d.outline and d.has_models and others]
+        searched = {
+            path for root in {home.root for home in homes} for path in project_files(root, root).files
+        }
+        for path in others:
+            self._recount_dependents(path, _content(path) if path in searched else "", "save")
 
     def configure(self, values: dict[str, Any]) -> None:
         self.editor_settings = values
@@ -151,26 +194,48 @@ class Workspace:
                 document.entries = []
         self.changed(document, quietly=self.scheduler.is_busy_with(document) and cause == "type")
 
-    def _recount_dependents(self, path: str, cause: str) -> None:
+    def _recount_dependents(self, path: str, content: str, cause: str) -> None:
         for other in list(self.documents.values()):
-            # A model that failed may need a file that it has not yet been able to load.
-            failing = any(not entry.model.ok for entry in other.entries) and cause == "save"
-            if other.path != path and (path in other.depends_on or failing):
-                for entry in other.entries:
-                    scenario = entry.result.scenario
-                    if not entry.result.covers or (scenario.origin == FOUND and cause == "save"):
-                        entry.model.result = entry.result._replace(evidence="")
+            # A model that failed may need a module that it has not yet been able to find.
+            failing = cause == "save" and path.endswith(".py") and any(not e.model.ok for e in other.entries)
+            if other.path != path and (failing or other.depends_on(path, content)):
                 self.recount(other, cause)
             elif other.path != path and self.scheduler.is_busy_with(other):
-                other.changed_meanwhile.add(path)
+                other.changed_meanwhile[path] = content
+
+    def choice_changed(self, document: Document) -> None:
+        """It also holds in the files of the model's parts."""
+        assert document.outline is not None
+        imported = project_imports(document.outline.home, self.scheduler.buffers(document)).files
+        for other in list(self.documents.values()):
+            if other.path in imported:
+                self.recount(other, "open")
+        self.recount(document, "command")
 
     def _counted(self, document: Document) -> None:
         """Which files a count reads is known only at its end, and one of them may have changed by then."""
-        missed, document.changed_meanwhile = document.changed_meanwhile, set()
-        if missed & document.depends_on:
+        missed, document.changed_meanwhile = document.changed_meanwhile, {}
+        if any(document.depends_on(*change) for change in missed.items()):
             self.recount(document, "open")
         else:
             self.baselines.request(document)
+        self._polling = self._polling or asyncio.ensure_future(self._poll())
+
+    async def _poll(self) -> None:
+        """The editor reports only some kinds of file, and only those of the workspace."""
+        while self.documents:
+            await asyncio.sleep(POLL_S)
+            counted = [(d, d.reads) for d in self.documents.values() if d.counted_revision == d.revision]
+            packages = await asyncio.to_thread(project.installed_packages)
+            upgraded, self._packages = packages != self._packages, packages
+            for document in list(self.documents.values()) if upgraded else ():
+                self.recount(document, "open")
+            for document, reads in counted:
+                changed = await asyncio.to_thread(reads.changed)
+                is_current = document.reads is reads and document.counted_revision == document.revision
+                if is_current and changed - {other.path for other in self.documents.values()}:
+                    self.recount(document, "save")
+        self._polling = None
 
     def changed(self, document: Document, quietly: bool = False) -> None:
         """Has the editor ask again. After typing it does so by itself, so `quietly` tells only the panel."""
@@ -217,10 +282,8 @@ class Workspace:
         self._status(False, "", None)
 
     def _status(self, busy: bool, message: str, problem: str | None) -> None:
-        mistakes = (
-            str(mistake) for document in self.documents.values() for mistake in document.settings.mistakes
-        )
-        problem = problem or next(mistakes, None)
+        mistakes = (m for d in self.documents.values() for m in (*d.settings.mistakes, d.baseline_problem))
+        problem = problem or next((str(mistake) for mistake in mistakes if mistake), None)
         if problem and problem != self._problem:
             self.server.window_log_message(types.LogMessageParams(types.MessageType.Error, problem))
         self._problem = problem

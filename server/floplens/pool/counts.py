@@ -10,8 +10,11 @@ from floplens.pool import crashes
 from floplens.pool.workers import Pool, Worker
 from floplens.protocol import wire
 from floplens.protocol.decoding import decode
+from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Failure, Result
 from floplens.source import project, text
+from floplens.source.imports import project_imports
+from floplens.source.listing import project_files
 from floplens.source.outline import Outline
 from floplens.source.scenario import GIVEN, Scenario, Task
 
@@ -40,13 +43,24 @@ class Count:
     """Also look for scenarios for the classes that the tasks leave out."""
     buffers: text.Buffers = field(default_factory=dict)
     kept: Sequence[Result] = ()
-    """From the last count, so that its scenarios are used again."""
+    """The last results that ran. Their scenarios count where a new search finds none."""
+    elsewhere: Sequence[Scenario] = ()
+    """The user's choices for models of other files, which may contain this one's classes."""
+    with_choices: bool = False
     on_result: Callable[[Result], object] = lambda result: None
+    on_draft: Callable[[Result], object] | None = None
+    """Gets the figures of the kept scenarios, ahead of the search."""
 
     results: list[Result] = field(default_factory=list)
     not_models: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
-    """Those whose change could change the results."""
+    reads: Reads = field(default_factory=Reads)
+    """All that could change the results."""
+    opened: set[str] = field(default_factory=set)
+    """The files that the user's code itself has read."""
+    is_loadable: bool = True
+    """The file itself could be imported."""
+    _reloads: bool = True
+    _next: Result | None = None
     _worker: Worker | None = None
     _cancelled: bool = False
     _tasks_done: int = 0
@@ -61,6 +75,8 @@ class Count:
         """Raises Cancelled, or Unusable."""
         pool.edited.update(filter(project.is_installed, self.buffers))
         finished, silent_deaths = False, 0
+        imported = project_imports(self.outline.home, self.buffers)
+        self.reads = Reads({path: stamp(path) for path in imported.files})
         while not finished:
             worker = self._worker = pool.take()
             imports: list[str] = []
@@ -69,7 +85,8 @@ class Count:
             try:
                 if self._cancelled:
                     raise Cancelled
-                worker.send(self._request())
+                worker.send({**self._request(), "acting": imported.acting})
+                self._next = None
                 done = self._follow(worker, imports, begun)
                 if self._cancelled:
                     raise Cancelled
@@ -86,8 +103,11 @@ class Count:
                     if silent_deaths != 1:
                         finished, silent_deaths = self._blame(begun, failure), 0
                 else:
-                    finished = not done.get("outdated")
-                    self.files.update(done.get("files", ()))
+                    finished = done.keys().isdisjoint(("outdated", "reloads", "next"))
+                    self._reloads &= done.get("reloads", True)
+                    self._next = decode(done["next"], Result) if "next" in done else None
+                    self.reads = self.reads.with_those_of(Reads(*done.get("reads", ())))
+                    self.opened.update(done.get("opened", ()))
             finally:
                 self._worker = None
                 pool.retire(worker, done.get("learned", ""), imports)
@@ -106,11 +126,17 @@ class Count:
             "tasks": self.tasks[self._tasks_done :],
             "discover": self.discover,
             "kept": [result._replace(trace=None) for result in self.kept],
+            "drafts": self.on_draft is not None,
+            "elsewhere": self.elsewhere,
+            "choices": self.with_choices,
+            "reloads": self._reloads,
+            "next": self._next,
             "settled": sorted(settled | self.not_models | self.outline.comments.off),
         }
 
     def _follow(self, worker: Worker, imports: list[str], begun: list[Task]) -> wire.Message:
         """The last message, which is empty if the worker died."""
+        drafts: list[Result] = []
         while (message := worker.receive()) is not None:
             event = message["event"]
             if event == "done":
@@ -123,8 +149,17 @@ class Count:
                 self.not_models.add(message["name"])
             elif event == "unloadable":
                 self._blame(begun, decode(message["failure"], Failure))
+            elif event == "listing":
+                home = self.outline.home
+                rules = os.path.join(home.root, ".gitignore")
+                self.reads = self.reads.with_those_of(Reads({rules: stamp(rules)}))
+                worker.send({"do": "list", **project_files(home.root, home.path)._asdict()})
+            elif event == "draft" and self.on_draft:
+                drafts.append(decode(message["result"], Result))
+                self.on_draft(drafts[-1])
             else:
-                self._add(decode(message["result"], Result))
+                result, draft = decode(message["result"], Result), message["draft"]
+                self._add(result if draft is None else result._replace(trace=drafts[draft].trace))
         return {}
 
     def _add(self, result: Result) -> None:
@@ -136,6 +171,7 @@ class Count:
         """Gives the failure to the model that was running. Returns whether nothing is left to try."""
         home = self.outline.home
         loading = len(begun) < 2
+        self.is_loadable &= not loading
         anchor, failed = (
             begun[-1]
             if not loading
@@ -150,10 +186,5 @@ class Count:
                 ours=failure.ours or (failed.origin != GIVEN and failed.input is None and not loading)
             )
             covers = next((result.covers for result in self.kept if result.scenario == failed), ())
-            evidence = next((result.evidence for result in self.kept if result.scenario == failed), "")
-            self._add(
-                Result(
-                    anchor or failed.model.partition("(")[0], anchor, failed, failure, None, covers, evidence
-                )
-            )
+            self._add(Result(anchor or failed.model.partition("(")[0], anchor, failed, failure, None, covers))
         return loading or repeated or not (self.discover or self._tasks_done < len(self.tasks))

@@ -19,7 +19,8 @@ from floplens.protocol.results import Failure, Result
 from floplens.protocol.trace import Trace
 from floplens.render.measurement import explained
 from floplens.source import text
-from floplens.source.project import Home
+from floplens.source.imports import project_imports
+from floplens.source.project import Home, installed_packages
 
 IDLE_S = 180.0
 CANCEL_GRACE_S = 1.0
@@ -49,6 +50,7 @@ class Engine:
         """The running one, and then those that wait."""
         self._worker: Worker | None = None
         self._has_run_code = False
+        self._packages = installed_packages()
         self._timer: threading.Timer | None = None
         self._calibrations: dict[str, Calibration | str] = {}
         """By device: the figures, or why there are none."""
@@ -173,6 +175,9 @@ class Engine:
 
     def _ask(self, job: _Job, request: wire.Message, update: Callable[[wire.Message], None]) -> wire.Message:
         """Asks a fresh process too, where what an earlier job left behind may be in the way."""
+        if (packages := installed_packages()) != self._packages:
+            self._packages = packages
+            self._close()
         resident, has_run_code = self._worker is not None, self._has_run_code
         self._has_run_code = True
         done = self._ask_once(job, request, update)
@@ -239,6 +244,7 @@ class Engine:
             "do": "measure",
             "home": home,
             "buffers": dict(buffers),
+            "acting": project_imports(home, buffers).acting,
             "options": options,
             "scenario": result.scenario,
             "device": device,

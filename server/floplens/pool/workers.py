@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from floplens.protocol import wire
+from floplens.source.project import installed_packages
 
 BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
 MAX_LEARNED_BYTES = 2**21
@@ -131,6 +132,8 @@ class Pool:
         self._imports: dict[str, None] = {}
         self._imported = 0
         self._shut = False
+        self.packages = installed_packages()
+        """As the workers know them."""
         self.edited: set[str] = set()
         """Installed files that are being edited, and so must not be imported ahead of time."""
 
@@ -190,6 +193,11 @@ class Pool:
 
     def take(self) -> Worker:
         """Raises Unusable."""
+        if (packages := installed_packages()) != self.packages:
+            self.stop()  # what is warm has imported the old ones
+            self.packages = packages
+            with self._lock:
+                self._learned.clear()
         for last_try in (False, True):
             self.warm()
             ready, self._next = self._next, None

@@ -33,6 +33,13 @@ class Cost(TypedDict):
     measured_s: float | None
 
 
+class Folded(TypedDict):
+    """The layers of the same structure whose figures one entry sums."""
+
+    siblings: int
+    members: int
+
+
 class Layer(TypedDict):
     path: str
     name: str
@@ -45,6 +52,8 @@ class Layer(TypedDict):
     place: FileLine | None
     repeat: int
     """n on the first of n identical siblings, 0 on the rest of them, otherwise 1."""
+    folded: NotRequired[Folded]
+    """Only in a model that is too large to send whole."""
     earlier_flops: NotRequired[int | None]
     """In the baseline; null if it is new, and absent if there is no baseline."""
 
@@ -102,6 +111,10 @@ class Scenario(TypedDict):
 
 class ShownScenario(Scenario):
     shapes: str
+    preparation: list[str]
+    """What is done to the model before its call, and the precision that the code asks for."""
+    sources: list[Remark]
+    """The lines of the author's code from which its values come."""
 
 
 class Change(TypedDict):
@@ -199,9 +212,11 @@ class Choice(TypedDict):
 
 
 class Comment(TypedDict):
-    """A whole line, to insert at `line`."""
+    """Whole lines, to put at `line`."""
 
     line: int
+    replaces: int
+    """How many lines they take the place of."""
     text: str
 
 
@@ -212,6 +227,8 @@ class Scenarios(TypedDict):
 
 
 class NewScenario(ClassRef):
+    """A half that is left out stays as it is. With neither, the choice is forgotten."""
+
     model: NotRequired[str]
     input: NotRequired[str]
 

@@ -48,9 +48,11 @@ class Result(NamedTuple):
     """After a failure, of what ran before it."""
     covers: Sequence[str] = ()
     """The source's classes that ran to the end in it."""
-    evidence: str = ""
-    """A digest of what its scenario was worked out from. While that holds, the scenario is kept."""
+    asked: str = ""
+    """The user's scenario from which this one was worked out; empty if there was none."""
     choices: Sequence[str] = ()
     """Other ways to build the model that the author's code shows."""
     sizes: Mapping[str, int] = {}
     """The input's batch, length and resolution, as far as it has them."""
+    defaults: str = ""
+    """How to build the class with its own defaults alone, if it can be."""

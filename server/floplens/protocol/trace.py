@@ -189,6 +189,8 @@ class Assumption(NamedTuple):
     message: str
     about_data: bool = False
     """It stands for values, which a real run would have."""
+    line: Line | None = None
+    """Where it has no site, since that line is no part of the run."""
 
 
 class Finding(NamedTuple):

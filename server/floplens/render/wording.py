@@ -39,9 +39,18 @@ def place(file: str | None, line: int | None, base: str | None = None) -> str:
 
 
 def mode(model: Model) -> str:
-    options = model.options
+    options = model.options.under(model.result.scenario)
     step = f"training step with {options.optimizer}" if options.train else "inference"
     return ", ".join(filter(None, [step, options.precision]))
+
+
+def preparation(model: Model) -> list[str]:
+    """What its scenario does beyond building and calling, a line each."""
+    scenario = model.result.scenario
+    precision = (
+        [f"runs in {scenario.precision}"] if scenario.precision and not model.options.precision else []
+    )
+    return [*(" ".join(code.split()) for code in scenario.setup), *precision]
 
 
 def headings(model: Model) -> list[str]:
@@ -167,6 +176,7 @@ def totals(model: Model, figures: Figures, base: str | None = None) -> list[Fact
 
 
 def remarks(model: Model, figures: Figures, base: str | None = None) -> Iterator[Fact]:
+    yield from (("Set-up", step) for step in preparation(model))
     for where, message in figures.assumptions:
         yield "Assumed", f"{place(*where, base)}: {message}" if where else message
     for line in figures.sites_by_line if figures.uncounted else ():

@@ -3,7 +3,8 @@
 import ast
 import difflib
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from floplens.source import scenario
@@ -11,7 +12,7 @@ from floplens.source.classes import Definition, Function, class_nodes, definitio
 from floplens.source.scenario import Scenario
 
 COMMENT = re.compile(r"\s*#+\s*floplens\s*(?:\.\s*(\w+)\s*)?:(.*)", re.IGNORECASE)
-_KINDS = ("setup", "loss")
+_KINDS = ("setup", "loss", "precision")
 
 
 class Problem(NamedTuple):
@@ -39,17 +40,35 @@ def _extended(last: Scenario, kind: str, code: str) -> Scenario:
         advice = (
             f"Did you mean floplens.{nearest[0]}?"
             if nearest
-            else "There are floplens.setup and floplens.loss."
+            else "There are floplens.setup, floplens.loss and floplens.precision."
         )
         raise ValueError(f"floplens.{kind} is not a kind of comment. {advice}")
     if kind == "loss":
         scenario.parse_expression(code, "the loss")
         return last._replace(loss=code)
+    if kind == "precision":
+        if code.lower() not in scenario.PRECISIONS:
+            raise ValueError(f"the precision is one of {', '.join(scenario.PRECISIONS)}, not {code!r}")
+        return last._replace(precision=code.lower())
     try:
         ast.parse(code)
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"the set-up is not Python: {getattr(error, 'msg', error)}") from None
     return last._replace(setup=(*last.setup, code))
+
+
+def _with_blocks(matches: Sequence[tuple[int, re.Match[str]]]) -> Iterator[tuple[int, str, str]]:
+    """The line, kind and code of each. Set-up that opens a block takes in the set-up lines that follow."""
+    at = 0
+    while at < len(matches):
+        (number, match), at = matches[at], at + 1
+        kind, lines = (match[1] or "").lower(), [match[2].rstrip()]
+        while kind == "setup" and lines[0].endswith(":") and at < len(matches):
+            if matches[at][0] != number + len(lines) or (matches[at][1][1] or "").lower() != kind:
+                break
+            lines.append(matches[at][1][2].rstrip())
+            at += 1
+        yield number, kind, textwrap.dedent("\n".join(lines)).strip()
 
 
 def read(text: str, tree: ast.Module) -> Comments:
@@ -70,10 +89,10 @@ def read(text: str, tree: ast.Module) -> Comments:
     definitions += [
         definition(node.name, node) for node in top_level(tree.body) if isinstance(node, Function)
     ]
-    for number, match in matches:
+    for number, kind, code in _with_blocks(matches):
         if any(number in span for span in strings):
             continue
-        kind, code, owner = (match[1] or "").lower(), match[2].strip(), _owner(number, lines, definitions)
+        owner = _owner(number, lines, definitions)
         try:
             if owner is None:
                 raise ValueError("a scenario belongs directly above a class or a function that builds one")

@@ -7,9 +7,8 @@ import re
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from statistics import mode
 from typing import NamedTuple
@@ -25,8 +24,9 @@ from floplens.source.inlining import (
     imports_in,
     unmoved,
 )
+from floplens.source.preparation import Preparation
 from floplens.source.project import Home
-from floplens.source.scenario import arguments_text
+from floplens.source.scenario import Source, arguments_text
 from floplens.source.text import dotted, last_name
 
 MAX_FILES_PARSED = 40
@@ -52,6 +52,10 @@ class Use(NamedTuple):
     """A call. An argument that could not be followed contains HOLE."""
     inputs: list[str]
     rank: int
+    sources: Sequence[Source] = ()
+    steps: Sequence[Source] = ()
+    """What the script then does to the model, as code that may contain HOLE."""
+    autocast: Source | None = None
 
 
 class Owner(NamedTuple):
@@ -94,42 +98,44 @@ def _summarised_input(call: ast.Call, inliner: Inliner, vantage: Vantage) -> str
 
 
 class Evidence:
-    def __init__(self, home: Home, buffers: text.Buffers, module_name: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        home: Home,
+        buffers: text.Buffers,
+        module_name: Callable[[str], str],
+        mentioning: Callable[[str], Mapping[str, str]],
+    ) -> None:
+        """`mentioning` gives the text of each project file that has a word."""
+        self._mentioning = mentioning
         self.home = home
         self.buffers = buffers
         self.module_name = module_name
         self.tree = text.parse_file(home.path, buffers) or ast.Module([], [])
-        self.files_read: set[str] = set()
-        self._texts: dict[str, str] | None = None
+        self.sources_of_inputs: dict[str, list[Source]] = {}
         self._defined = {name for node in top_level(self.tree.body) if (name := getattr(node, "name", None))}
 
         self._imported = names_in(self.tree.body).imports.keys()
 
-    def _project(self) -> dict[str, str]:
-        if self._texts is None:
-            self._texts = {}
-            installed = project.is_installed(self.home.path)
-            for path in () if installed else project.project_files(self.home.root, self.home.path):
-                try:
-                    if os.path.getsize(path) < (2**19 if path.endswith((".py", ".md")) else 2**15):
-                        self._texts[path] = text.read(path, self.buffers)
-                except (OSError, SyntaxError):
-                    continue
-            self._texts.pop(self.home.path, None)
-        return self._texts
+    def _project(self, *words: str) -> dict[str, str]:
+        found = (item for word in words for item in self._mentioning(word).items())
+        return {path: source for path, source in found if path != self.home.path}
 
     def _trees_naming(self, names: Collection[str]) -> Iterator[tuple[str, ast.Module]]:
         pattern = re.compile(rf"(?<!class )\b(?:{'|'.join(map(re.escape, names))})\b")
-        naming = (
-            path
-            for path, source in self._project().items()
-            if any(n in source for n in names) and pattern.search(source)
-        )
-        for _, path in zip(range(MAX_FILES_PARSED), naming, strict=False):
+        naming = ((path, source) for path, source in self._project(*names).items() if pattern.search(source))
+        for path, source in islice(naming, MAX_FILES_PARSED):
             if path.endswith(".md"):
-                yield from ((path, tree) for tree in _examples(self._project()[path]))
+                yield from ((path, tree) for tree in _examples(source))
             elif path.endswith(".py") and (tree := text.parse_file(path, self.buffers)):
                 yield path, tree
+
+    def _sources(self, path: str, tree: ast.Module, lines: Collection[int]) -> list[Source]:
+        """The lines of an example count from its own start, and so are looked for by their text."""
+        content = text.read(path, self.buffers).split("\n")
+        if not path.endswith(".py") or tree is not text.parse_file(path, self.buffers):
+            starts = [ast.unparse(node).partition("(")[0] + "(" for node in tree.body if node.lineno in lines]
+            lines = [at for at, line in enumerate(content, 1) if any(start in line for start in starts)][:1]
+        return [Source(path, line, content[line - 1].strip()) for line in lines]
 
     def _leads_here(self, importer: str, source: Imported, name: str, depth: int = 0) -> bool:
         """Whether importing `name` from that module gives the source's own."""
@@ -220,29 +226,36 @@ class Evidence:
                 own = self._own_name(callee, path, tree, names) if possible else None
             if own is None or own.endswith(("__init__", "apply", "forward")):
                 continue
-            self.files_read.add(path)
             inliner, vantage = self._inliner(path, tree), Vantage(tree, function, call.lineno)
             built = inliner.inline(ast.Call(ast.Name(HOLE, ast.Load()), call.args, call.keywords), vantage)
             assert isinstance(built, ast.Call)
-            inputs = list(self._inputs(call, inliner, vantage))
+            lines = list(dict.fromkeys([call.lineno, *inliner.followed]))
+            prepared = Preparation(call, inliner, vantage)
+            steps = [Source(path, *step) for step in prepared.steps]
+            region = prepared.autocast()
+            inputs = list(self._inputs(path, call, prepared.variable, inliner, vantage))
             nested = rank == IN_FILE and function is not None and not inputs
-            yield Use(f"{own}({arguments_text(built)})", inputs, IN_FUNCTION if nested else rank)
+            lines += [step.line for step in steps] + ([region[0]] if region else [])
+            yield Use(
+                f"{own}({arguments_text(built)})",
+                inputs,
+                IN_FUNCTION if nested else rank,
+                self._sources(path, tree, dict.fromkeys(lines)),
+                steps,
+                region and Source(path, *region),
+            )
 
-    def _inputs(self, built: ast.Call, inliner: Inliner, vantage: Vantage) -> Iterator[str]:
+    def _inputs(
+        self, path: str, built: ast.Call, variable: str | None, inliner: Inliner, vantage: Vantage
+    ) -> Iterator[str]:
         """The arguments with which that model is then called, where all of them can be followed."""
-        scope = vantage.function or vantage.tree
-        assigned = (
-            n for n in top_level(scope.body) if isinstance(n, ast.Assign) and unmoved(n.value) is built
-        )
-        variable = next((dotted(node.targets[0]) for node in assigned), None)
-        inliner.replacements[variable or HOLE] = "model"
         for call, function, _ in calls_in(vantage.tree):
             # A test builds it as `self.model` in one method, and calls it in others.
             shared = variable is not None and variable.startswith("self.")
             if (function is not vantage.function and not shared) or call.lineno < built.lineno:
                 continue
             here, callee = Vantage(vantage.tree, function, call.lineno), unmoved(call.func)
-            found = None
+            found, inliner.followed = None, {call.lineno: None}
             if callee is built or (variable and dotted(callee) in (variable, f"{variable}.forward")):
                 arguments = inliner.inline(
                     ast.Call(ast.Name("print", ast.Load()), call.args, call.keywords), here
@@ -261,6 +274,7 @@ class Evidence:
                 and "load" not in found
                 and "Dataset" not in found
             ):
+                self.sources_of_inputs.setdefault(found, self._sources(path, vantage.tree, inliner.followed))
                 yield found
 
     def in_file(self, names: Collection[str]) -> list[Use]:
@@ -290,14 +304,12 @@ class Evidence:
                     if self._own_name(callee, path, tree, [name]) and not _TEST_PATH.search(
                         os.path.relpath(path, self.home.root)
                     ):
-                        self.files_read.add(path)
                         found[Owner(path, cls.name)] = None
         return list(found)
 
-    @cached_property
-    def _configurations(self) -> str:
-        """The text of the project's files of settings, the nearest first."""
-        files = self._project().items()
+    def _configurations(self, name: str) -> str:
+        """The text of the project's files of settings that have the name, the nearest first."""
+        files = self._project(name).items()
         chosen = [
             source
             for path, source in files
@@ -312,7 +324,7 @@ class Evidence:
         It is the commonest of those that stand near the most of the other names; also gives how many that is.
         """
         entry = rf"""(?<![\w-])["']?{re.escape(name)}["']?[ \t]*[:=][ \t]*{_VALUE}"""
-        settings, found = self._configurations, defaultdict(list)
+        settings, found = self._configurations(name), defaultdict(list)
         for match in islice(re.finditer(entry, settings, re.IGNORECASE), 200):
             with suppress(ValueError, SyntaxError):
                 value = repr(ast.literal_eval({"true": "True", "false": "False"}.get(match[1], match[1])))
@@ -322,11 +334,7 @@ class Evidence:
 
     def command_line_defaults(self) -> dict[str, str]:
         """From the source and the nearest files that parse a command line."""
-        parsing = [
-            path
-            for path, source in self._project().items()
-            if "add_argument(" in source and path.endswith(".py")
-        ]
+        parsing = [path for path in self._project("add_argument(") if path.endswith(".py")]
         trees = [self.tree, *filter(None, (text.parse_file(path, self.buffers) for path in parsing[:4]))]
         return {
             name: ast.unparse(value)

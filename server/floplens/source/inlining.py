@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from floplens.source.classes import Imported, Names, names_in, top_level
+from floplens.source.effects import root_name
 from floplens.source.statements import is_main_guard, statements
 from floplens.source.text import dotted, last_name
 
@@ -143,7 +144,10 @@ def imports_in(tree: ast.Module) -> Names:
 
 @lru_cache(maxsize=64)
 def _changed_names(tree: ast.Module) -> set[str]:
-    return {name for statement in statements(tree) for name in statement.changes}
+    """Those whose value is not that of their last assignment."""
+    own = statements(tree, lambda imported: imported.module.partition(".")[0] != "torch")
+    moves = (s for s in own if isinstance(s.node, ast.Expr) and unmoved(s.node.value) is not s.node.value)
+    return {name for s in set(own) - set(moves) for name in s.changes | (s.binds - s.effects.binds)}
 
 
 class Inliner:
@@ -159,12 +163,23 @@ class Inliner:
         self.name_import = name_import
         self.imports = imports_in(tree)
         self.replacements: dict[str, str] = {}
+        self.followed: dict[int, None] = {}
+        """The lines whose values it has put in."""
+        self._keeps_moves = False
+
+    def statement(self, node: ast.stmt, vantage: Vantage) -> ast.stmt:
+        stored = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        self._keeps_moves = True
+        result = self._children(node, vantage, 0, frozenset(stored))
+        self._keeps_moves = False
+        assert isinstance(result, ast.stmt)
+        return result
 
     def inline(
         self, node: ast.expr, vantage: Vantage, depth: int = 0, own: frozenset[str] = frozenset()
     ) -> ast.expr:
         """`own` has the names that a lambda or a comprehension binds."""
-        node = unmoved(node)
+        node = node if self._keeps_moves and not depth else unmoved(node)
         if dotted(node) in self.replacements:
             return expression(self.replacements[dotted(node)])
         if depth > MAX_DEPTH:
@@ -212,14 +227,21 @@ class Inliner:
             if dotted(node)
             else None
         )
-        if assigned and assigned[1] is not None:
+        of_model = any(
+            dotted(node).startswith(f"{n}.") for n, new in self.replacements.items() if new == "model"
+        )
+        if assigned and assigned[1] is not None and not of_model and root_name(node) not in own:
+            self.followed[assigned[0]] = None
             return self.inline(assigned[1], vantage._replace(line=assigned[0]), depth + 1)
         owner = self.inline(node.value, vantage, depth, own)
         if isinstance(owner, ast.Call) and last_name(owner.func) in ("SimpleNamespace", "Namespace"):
             return next((k.value for k in owner.keywords if k.arg == node.attr), hole())
         text = ast.unparse(owner)
         if HOLE in text or "parse_" in text:
-            return command_line_defaults(self.tree).get(node.attr) or hole()
+            default = command_line_defaults(self.tree).get(node.attr)
+            if line := getattr(default, "lineno", None):
+                self.followed[line] = None
+            return default or hole()
         return ast.Attribute(owner, node.attr, ast.Load())
 
     @staticmethod
@@ -232,6 +254,7 @@ class Inliner:
         function = vantage.function
         if function is not None:
             if local := self._last(_assignments(function.body, name), vantage):
+                self.followed[local[0]] = None
                 return (
                     hole()
                     if local[1] is None
@@ -248,9 +271,10 @@ class Inliner:
         reached = self.name_global(name)
         if assigned := self._last(assignments, vantage):
             line, value = assigned
+            self.followed[line] = None
             in_main = any(is_main_guard(n) and n.lineno < line <= (n.end_lineno or 0) for n in self.tree.body)
             makes_tensor = value is not None and "torch." in ast.unparse(value)
-            changed = name in _changed_names(self.tree)
+            changed = name in _changed_names(self.tree) and not makes_tensor
             if value is None:
                 return hole()
             # The source's own constants stay names, so that the scenario follows their edits.

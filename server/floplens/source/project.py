@@ -4,18 +4,16 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from floplens.source.text import canonical
 
-MAX_PROJECT_FILES = 5000
 # Asked now, since the first call imports a module, and a worker's import hook would come back here for it.
 _PATHS = sysconfig.get_paths()
-_SKIPPED_FOLDERS = frozenset(("node_modules", "site-packages", "__pycache__", "build", "dist", "wandb"))
-_READ = (".py", ".md", ".json", ".yaml", ".yml")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _OURS = os.path.dirname(os.path.dirname(canonical(__file__))) + os.sep
 
@@ -40,6 +38,15 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(dict.fromkeys(os.path.normcase(canonical(folder)) + os.sep for folder in folders))
 
 
+def installed_packages() -> list[tuple[str, int]]:
+    """Changes whenever one is installed, upgraded or removed."""
+    found = []
+    for folder in filter(os.path.isdir, _library_folders()):
+        with suppress(OSError), os.scandir(folder) as entries:
+            found += [(e.path, e.stat().st_mtime_ns) for e in entries if e.name.endswith(("-info", ".pth"))]
+    return sorted(found)
+
+
 def is_within(path: str, folder: str) -> bool:
     return os.path.normcase(path).startswith(os.path.normcase(folder).rstrip(os.sep) + os.sep)
 
@@ -53,9 +60,9 @@ class Home(NamedTuple):
     path: str
     module: str
     root: str
-    """The project's folder."""
+    """The project's folder, in which its code runs."""
     first: Sequence[str]
-    """Folders that imports try before the installed packages. Code runs in the first of them."""
+    """Folders that imports try before the installed packages."""
     last: Sequence[str]
     """Folders that they try afterwards."""
 
@@ -113,22 +120,3 @@ def find_import(importer: str, name: str, level: int, folders: Sequence[str]) ->
         return find_module(name, folders)
     parents = Path(importer).parents
     return find_module(name or "__init__", [str(parents[level - 1])]) if level <= len(parents) else None
-
-
-def project_files(root: str, near: str, endings: tuple[str, ...] = _READ) -> Iterator[str]:
-    """The project's code, pages and config files, those nearest to the file `near` first."""
-    found: list[str] = []
-    for visited, (folder, folders, files) in enumerate(os.walk(root)):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".")
-            and name not in _SKIPPED_FOLDERS
-            and not any(
-                os.path.exists(os.path.join(folder, name, mark)) for mark in ("pyvenv.cfg", "conda-meta")
-            )
-        )
-        found += [os.path.join(folder, name) for name in sorted(files) if name.endswith(endings)]
-        if max(len(found), visited) > MAX_PROJECT_FILES:
-            break
-    return iter(sorted(found, key=lambda path: (-len(os.path.commonpath([path, near])), path.count(os.sep))))

@@ -1,7 +1,7 @@
 """Which of a file's definitions use which: the order in which to try classes, and who can build them."""
 
 import ast
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from floplens.source.classes import (
@@ -111,6 +111,3 @@ class Relations:
                 for argument, default in zip(part.args[::-1], part.defaults[::-1], strict=False):
                     offer(argument.arg, default)
         return found
-
-    def code_of(self, names: Collection[str]) -> str:
-        return "".join(ast.dump(self.nodes[name]) for name in sorted(names) if name in self.nodes)

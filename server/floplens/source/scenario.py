@@ -12,10 +12,20 @@ GIVEN: Origin = "given"
 FOUND: Origin = "found"
 GUESSED: Origin = "guessed"
 
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp-bf16", "amp-fp16")
+
 _RETURNS_ITSELF = frozenset(
     "cuda cpu half float bfloat16 double to eval train type requires_grad_ apply".split()
 )
 _SIDES = re.compile(r"\d+(\s*[x×X*]\s*\d+)+")
+
+
+class Source(NamedTuple):
+    """A line of the author's, with some words about it."""
+
+    file: str
+    line: int
+    text: str
 
 
 class Scenario(NamedTuple):
@@ -33,15 +43,33 @@ class Scenario(NamedTuple):
     """The file whose names it uses, if that is not the source."""
     variations: Sequence[tuple[str, int]] = ()
     """Pairs such as ("batch", 8), for a question of the form "what if"."""
+    precision: str | None = None
+    """Such as "amp-bf16" for a call under autocast. A setting comes before it."""
+    resizes: str | None = None
+    """The arguments that `input`, which is shapes, gives other sizes."""
+    sources: Sequence[Source] = ()
+    """Where its values were found, each with that line's code."""
+    notes: Sequence[Source] = ()
+    """What the search for it had to leave out."""
 
     @property
     def call(self) -> tuple[object, ...]:
         """What runs, whatever its origin."""
-        return self.model, self.input, self.method, tuple(self.setup), self.loss
+        return self.model, self.input, self.method, tuple(self.setup), self.loss, self.precision, self.resizes
 
     @property
     def is_built(self) -> bool:
         return not all(part.isidentifier() for part in self.model.strip().split("."))
+
+    @property
+    def is_whole(self) -> bool:
+        """Nothing of it is to be worked out."""
+        return self.is_built and self.input is not None and shapes_in(self.input) is None
+
+    def with_input(self, text: str | None) -> "Scenario":
+        """Shapes resize the input that it has, and arguments replace it."""
+        resizes = text and shapes_in(text) and self.input and not shapes_in(self.input)
+        return self._replace(input=text, resizes=self.input if resizes else None)
 
     def expression(self) -> str:
         model = self.model if self.is_built else f"{self.model}(...)"
@@ -53,8 +81,12 @@ class Scenario(NamedTuple):
         )
 
     def comment_lines(self) -> list[str]:
-        lines = [f"# floplens: {self.expression()}", *(f"# floplens.setup: {code}" for code in self.setup)]
-        return lines + ([f"# floplens.loss: {self.loss}"] if self.loss else [])
+        parts = [("setup", line) for code in self.setup for line in code.split("\n")]
+        parts += [("loss", self.loss or ""), ("precision", self.precision or "")]
+        return [
+            f"# floplens: {self.expression()}",
+            *(f"# floplens.{kind}: {code}" for kind, code in parts if code),
+        ]
 
 
 Task = tuple[str, Scenario]

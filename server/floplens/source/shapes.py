@@ -4,6 +4,8 @@ import ast
 import re
 from typing import NamedTuple
 
+from floplens.source.classes import class_nodes
+
 _SIDE = r"(?:\d+|[A-Za-z_][\w.]*)(?:\s*[*/+]+\s*[\w.]+)*"
 _BRACKETED = re.compile(rf"[(\[]\s*({_SIDE}(?:\s*(?:,|×|\bx\b)\s*{_SIDE})*)\s*,?\s*[)\]]")
 _CROSSED = re.compile(r"\b((?:\d+|[A-Z])(?:\s*[x×]\s*(?:\d+|[A-Z])){1,5})\b")
@@ -40,15 +42,26 @@ def _annotated(annotation: ast.expr | None) -> Written | None:
     return None
 
 
+def _heading_comments(function: ast.FunctionDef, lines: list[str]) -> list[str]:
+    start = next((node for node in function.body if not isinstance(node, ast.Expr)), function.body[-1])
+    return [line.partition("#")[2] for line in lines[function.lineno - 1 : start.lineno - 1] if "#" in line]
+
+
+def comments_in(tree: ast.Module, source: str) -> list[tuple[str, str]]:
+    """Those that may give a shape, each with its method's name."""
+    lines = source.split("\n")
+    methods = (
+        node for _, cls in class_nodes(tree.body) for node in cls.body if isinstance(node, ast.FunctionDef)
+    )
+    return [(m.name, words) for m in methods for words in _heading_comments(m, lines) if _shape_in(words)]
+
+
 def written_shapes(
     function: ast.FunctionDef, lines: list[str], class_docstring: str = ""
 ) -> dict[str, Written]:
     """`lines` are those of the function's file."""
     arguments = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs][1:]
-    start = next((node for node in function.body if not isinstance(node, ast.Expr)), function.body[-1])
-    comments = [
-        line.partition("#")[2] for line in lines[function.lineno - 1 : start.lineno - 1] if "#" in line
-    ]
+    comments = _heading_comments(function, lines)
     prose = [*(ast.get_docstring(function) or "").splitlines(), *comments, *class_docstring.splitlines()]
     found: dict[str, Written] = {}
     for position, argument in enumerate(arguments):

@@ -1,29 +1,24 @@
 """Sorts a file's top-level statements by the names that they define or change.
 
-That lets a loader run only what a model turns out to need, and never the script around it.
+That lets a loader run what may bear on a model, and never the script around it.
 """
 
 import ast
 import copy
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from floplens.source.classes import Function, top_level
+from floplens.source.classes import Function, Imported, names_in, top_level
+from floplens.source.effects import DEFINITIONS, Effects, Parts, Reader, in_scope
 from floplens.source.text import dotted, last_name
 
-_CHANGING = re.compile(
-    r"(add|set|append|extend|update|insert|register|pop|remove|merge|sort|reverse|defrost)($|_|default)"
+_SCRIPTING = frozenset("step fit save save_image run main input".split())
+_QUICK_IMPORTS = frozenset((*sys.stdlib_module_names, "torch", "yaml"))
+_QUICK = frozenset(
+    """int float str bool len list tuple dict set min max sum round abs range sorted get getenv copy deepcopy
+    lower split ceil floor sqrt prod Path join dirname abspath resolve with_name""".split()
 )
-_REGISTERING = re.compile(r"register|formula|custom_op|library\.|\.impl", re.IGNORECASE)
-_SETTING_UP = re.compile(r"sys\.path\.|site\.addsitedir|torch\.set_default_(dtype|tensor_type)")
-_CHOOSING_KERNELS = re.compile(r"torch\.set_float32|(torch\.)?backends\.|cudnn\.")
-_SCRIPTING = frozenset(
-    "backward step fit train_step save save_image zero_grad launch spawn run main sleep input".split()
-)
-_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(eq=False)
@@ -31,13 +26,21 @@ class Statement:
     node: ast.stmt
     index: int
     in_main: bool
-    binds: set[str] = field(default_factory=set)
-    changes: set[str] = field(default_factory=set)
-    """Names whose objects it changes in place."""
-    replaces: bool = False
-    """It certainly binds its names anew, so that earlier statements no longer matter to them."""
+    effects: Effects
+    binds: set[str]
+    changes: set[str]
+    """Names whose objects it may change in place, by any path."""
+    reads: set[str] = field(default_factory=set)
+    """Only of an assignment, and of what writes a file."""
+    in_function: bool = False
+    """It is a function's assignment to a global, for a name that nothing else gives a value."""
     eager: bool = False
-    """It runs whether or not a name of its is wanted: it registers something or sets torch up."""
+    """It runs whether or not a name of its is wanted, since it reaches beyond the file's names."""
+
+    @property
+    def replaces(self) -> bool:
+        """It certainly binds its own names anew, so that earlier statements no longer matter to them."""
+        return isinstance(self.node, (ast.Assign, ast.ImportFrom, *DEFINITIONS))
 
     @property
     def is_import(self) -> bool:
@@ -46,6 +49,24 @@ class Statement:
     @property
     def is_star(self) -> bool:
         return isinstance(self.node, ast.ImportFrom) and self.node.names[0].name == "*"
+
+    @property
+    def is_quick(self) -> bool:
+        """It only looks things up and does arithmetic."""
+        if self.is_import:
+            return imported_by(self.node).module.partition(".")[0] in _QUICK_IMPORTS
+        if isinstance(self.node, ast.FunctionDef):
+            return not self.node.decorator_list
+        calls = (part for part in ast.walk(self.node) if isinstance(part, ast.Call))
+        return isinstance(self.node, ast.Assign) and all(last_name(call.func) in _QUICK for call in calls)
+
+
+def imported_by(node: ast.stmt) -> Imported:
+    """Of an import with one name."""
+    if isinstance(node, ast.ImportFrom):
+        return Imported(node.module or "", node.level, node.names[0].name)
+    assert isinstance(node, ast.Import)
+    return Imported(node.names[0].name, 0, "")
 
 
 def is_main_guard(node: ast.stmt) -> bool:
@@ -57,22 +78,7 @@ def is_main_guard(node: ast.stmt) -> bool:
     return sides == {"__name__", "__main__"} and isinstance(node.test.ops[0], ast.Eq)
 
 
-def in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but stays out of the scopes that it meets."""
-    yield node
-    if not isinstance(node, _SCOPES):
-        for child in ast.iter_child_nodes(node):
-            yield from in_scope(child)
-
-
-def root_name(node: ast.AST) -> str:
-    """`a` for `a.b[0].c`."""
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def _split(node: ast.stmt) -> list[ast.stmt]:
+def one_by_one(node: ast.stmt) -> list[ast.stmt]:
     """One import for each name, and no annotation that would need names of its own."""
     if isinstance(node, (ast.Import, ast.ImportFrom)):
         parts: list[ast.stmt] = []
@@ -86,51 +92,12 @@ def _split(node: ast.stmt) -> list[ast.stmt]:
     return [node]
 
 
-def _is_script(node: ast.stmt) -> bool:
-    if not hasattr(node, "body") or isinstance(node, _DEFINITIONS):
-        return False
-    return any(
-        isinstance(part, ast.While) or (isinstance(part, ast.Call) and last_name(part.func) in _SCRIPTING)
+def _is_script_block(node: ast.stmt) -> bool:
+    return hasattr(node, "body") and any(
+        (isinstance(part, ast.While) and isinstance(part.test, ast.Constant))
+        or (isinstance(part, ast.Call) and last_name(part.func) in _SCRIPTING)
         for part in in_scope(node)
     )
-
-
-def _describe(statement: Statement) -> None:
-    node, chooses_kernels = statement.node, False
-    for part in in_scope(node):
-        if isinstance(part, _DEFINITIONS):
-            statement.binds.add(part.name)
-        elif isinstance(part, ast.alias) and part.name != "*":
-            statement.binds.add(part.asname or part.name.partition(".")[0])
-        elif isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-            statement.binds.add(part.id)
-        elif isinstance(part, (ast.Attribute, ast.Subscript)) and isinstance(part.ctx, ast.Store):
-            statement.changes.add(root_name(part))
-            chooses_kernels |= bool(_CHOOSING_KERNELS.match(dotted(part)))
-        elif isinstance(part, ast.Expr) and isinstance(part.value, ast.Call):
-            callee = part.value.func
-            if isinstance(callee, ast.Attribute) and _CHANGING.match(callee.attr):
-                statement.changes.add(root_name(callee))
-            elif dotted(callee) == "setattr" and part.value.args:
-                statement.changes.add(root_name(part.value.args[0]))
-            while isinstance(callee, ast.Call):
-                callee = callee.func
-            name = dotted(callee)
-            chooses_kernels |= bool(_CHOOSING_KERNELS.match(name))
-            statement.eager |= bool(
-                _SETTING_UP.match(name) or (_REGISTERING.search(name) and name != "atexit.register")
-            )
-    if isinstance(node, _DEFINITIONS):
-        names = (dotted(d.func if isinstance(d, ast.Call) else d) for d in node.decorator_list)
-        statement.eager = any(_REGISTERING.search(name) and name != "atexit.register" for name in names)
-    elif isinstance(node, ast.ImportFrom):
-        # Dataclasses look for ClassVar and InitVar among the globals without asking for them.
-        statement.eager = not node.level and node.module in ("typing", "dataclasses")
-    elif isinstance(node, ast.Import):
-        statement.eager = node.names[0].name in ("typing", "dataclasses")
-    statement.eager &= not statement.in_main or "sys" in statement.changes
-    statement.eager |= chooses_kernels
-    statement.replaces = isinstance(node, (ast.Assign, ast.ImportFrom, *_DEFINITIONS))
 
 
 def _set_through_global(function: Function) -> Iterator[ast.stmt]:
@@ -140,29 +107,46 @@ def _set_through_global(function: Function) -> Iterator[ast.stmt]:
             yield node
 
 
-def statements(tree: ast.Module) -> list[Statement]:
-    """In order, with the main block opened up and without the loops that train, save or wait."""
-    nodes: list[tuple[ast.stmt, bool]] = []
+def _is_eager(statement: Statement) -> bool:
+    effects = statement.effects
+    if statement.is_import:
+        # Dataclasses look for ClassVar and InitVar among the globals without asking for them.
+        return imported_by(statement.node)[:2] in (("typing", 0), ("dataclasses", 0))
+    if statement.in_main:
+        sets_up = effects.chooses_kernels or bool(effects.changes & {"sys", "os"})
+        return sets_up and not (effects.is_doubtful or effects.is_script or statement.in_function)
+    return effects.is_outward or effects.registers or effects.chooses_kernels or effects.is_opaque
+
+
+def statements(tree: ast.Module, is_projects: Callable[[Imported], bool]) -> list[Statement]:
+    """In order, with the main block opened up."""
+    nodes: list[tuple[ast.stmt, bool, bool]] = []
     for node in tree.body:
         guarded = node.body if isinstance(node, ast.If) and is_main_guard(node) else None
-        nodes += [(inner, True) for inner in guarded] if guarded else [(node, False)]
-    nodes += [(node, True) for f in tree.body if isinstance(f, Function) for node in _set_through_global(f)]
+        nodes += [(inner, True, False) for inner in guarded] if guarded else [(node, False, False)]
+    nodes += [(n, True, True) for f in tree.body if isinstance(f, Function) for n in _set_through_global(f)]
+    reader, parts = Reader(tree, names_in(tree.body), is_projects), Parts()
     found: list[Statement] = []
-    imported: set[str] = set()
-    parts_of: dict[str, str] = {}
-    for node, in_main in nodes:
-        for part in [] if _is_script(node) else _split(node):
-            statement = Statement(part, len(found), in_main)
-            _describe(statement)
-            if statement.is_import:
-                imported |= statement.binds
-            elif not isinstance(part, ast.Assign) and not statement.eager:
-                statement.changes -= imported  # `os.remove(...)` and `wandb.update(...)` are the script's
-            statement.changes -= {"", *(statement.changes & imported & sys.stdlib_module_names)}
-            # An argument group is a part of its parser: what changes the one changes the other.
-            statement.changes |= {parts_of[name] for name in statement.changes if name in parts_of}
-            if isinstance(part, ast.Assign) and isinstance(part.value, ast.Call):
-                if last_name(part.value.func).startswith("add_"):
-                    parts_of.update(dict.fromkeys(statement.binds, root_name(part.value.func)))
+    assigned: set[str] = set()
+    for whole, in_main, in_function in nodes:
+        for node in one_by_one(whole):
+            effects = reader.of(node)
+            effects.is_script |= _is_script_block(node)
+            for inner in top_level([node]):
+                parts.add(inner)
+            if isinstance(node, ast.AugAssign):
+                effects.changes |= parts.spread(effects.binds) - effects.binds
+            # An imported name stands for a whole library, and only a part of that has changed.
+            changes = parts.spread(effects.changes - reader.imports.keys())
+            effects.is_outward |= any(map(reader.is_projects, changes | effects.changes))
+            binds = effects.binds | effects.rebinds | (assigned if effects.is_opaque else set())
+            statement = Statement(node, len(found), in_main, effects, binds, changes - reader.imports.keys())
+            statement.in_function = in_function
+            statement.eager = _is_eager(statement)
+            if isinstance(node, ast.Assign):
+                statement.reads = reader.reads(node.value)
+                assigned |= effects.binds
+            elif effects.writes:
+                statement.reads = reader.reads(node)
             found.append(statement)
     return found

@@ -15,6 +15,7 @@ from floplens.analysis.costs import Figures
 from floplens.analysis.model import Model, Trial
 from floplens.render import units, wording
 from floplens.render.wording import place
+from floplens.source.scenario import GUESSED
 
 EMPHASISED_SHARE = 0.1
 WIDE = 100
@@ -84,6 +85,8 @@ def _model(model: Model, depth: int | None) -> Iterator[RenderableType]:
     result = model.result
     yield Text.assemble(plain(result.name, "bold"), f"  {wording.mode(model)}")
     yield Text.assemble(plain(result.scenario.expression(), "cyan"), (f"  ({result.scenario.origin})", "dim"))
+    for source in result.scenario.sources:
+        yield plain(f"  from {place(source.file, source.line)}: {source.text[:WIDE]}", "dim")
     if failure := result.failure:
         yield Text.assemble(
             ("No figures: " if failure.ours else "Error: ", "bold red"),
@@ -99,8 +102,30 @@ def _model(model: Model, depth: int | None) -> Iterator[RenderableType]:
             yield from ("", _trials(heading, trials, model)) if trials else ()
 
 
+def _side_by_side(models: Sequence[Model]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("Model", overflow="fold")
+    for title in ("Input", "Params", "MACs", "FLOPs", "Peak", f"On {models[0].target.label}"):
+        table.add_column(plain(title), justify="right")
+    for model in models:
+        if model.ok and model.figures is not None:
+            total, scenario = model.figures.total, model.result.scenario
+            cells = (
+                scenario.model + " (guessed)" * (scenario.origin == GUESSED),
+                units.shapes(model.input_shapes, 1),
+                units.count(total.params),
+                *("≥" * bool(total.uncounted) + units.brief(n) for n in (total.macs, total.flops)),
+                units.size(model.figures.memory.peak_bytes),
+                f"~{units.duration(total.forecast_s)}",
+            )
+            table.add_row(*map(plain, cells))
+    return table
+
+
 def render(models: Sequence[Model], depth: int | None) -> RenderableType:
     parts = [part for at, model in enumerate(models) for part in (*[""] * bool(at), *_model(model, depth))]
+    if sum(model.ok for model in models) > 1:
+        parts += ["", _side_by_side(models)]
     return Group(*parts) if parts else Text("No nn.Module class is defined here.")
 
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,15 @@ from floplens.worker.guess.changes import Chosen, time_first
 from floplens.worker.guess.facts import Facts
 from floplens.worker.guess.guesses import FLOAT, INDEX, MASK, Argument, Guess, Option, render
 from floplens.worker.guess.repair import InputSearch
+from floplens.worker.guess.resizing import resized
 from floplens.worker.guess.signatures import signature_of
 from floplens.worker.guess.trial import Found, Trials
+from floplens.worker.scenario.failures import mismatch
 from floplens.worker.tracing.failed_calls import failed_calls
 from floplens.worker.tracing.layers import own_forward
+from floplens.worker.tracing.simulation import NeedsValues
 
+SECONDS_FOR_SET_UP = 2.0
 _CASTS = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float64: "double"}
 
 
@@ -126,7 +131,9 @@ class Caller:
         self.model = model
 
     def _run(self, text: str, origin: Origin, train: bool = False) -> Found:
-        scenario = self.scenario._replace(input=text, origin=weaker(self.scenario.origin, origin))
+        scenario = self.scenario._replace(
+            input=text, origin=weaker(self.scenario.origin, origin), resizes=None
+        )
         return self.trials.run(scenario, self.model, train)
 
     def _run_guess(
@@ -139,11 +146,50 @@ class Caller:
         dtype, *others = _weight_types(self.model) or [torch.float32]
         return str(dtype) if dtype in _CASTS and not others and dtype != torch.get_default_dtype() else ""
 
-    def find(self, authors_inputs: Sequence[str]) -> Found:
-        scenario, model = self.scenario, self.model
+    def find(self, authors_inputs: Sequence[str], trusted: bool = False) -> Found:
+        """With `trusted`, the inputs are those of this very model in its own file."""
+        scenario = self.scenario
         shapes = None if scenario.input is None else shapes_in(scenario.input)
         if scenario.input is not None and shapes is None:
             return self._run(scenario.input, GIVEN)
+        return (shapes and self._resized(shapes, authors_inputs)) or self._find(
+            shapes, authors_inputs, trusted
+        )
+
+    def _resized(self, shapes: Sequence[tuple[int, ...]], authors_inputs: Sequence[str]) -> Found | None:
+        """The input that the scenario would have had, at the given sizes."""
+        scenario, base = self.scenario, Found(self.scenario._replace(input=self.scenario.resizes))
+        if scenario.resizes is None:
+            try:
+                parameters = inspect.signature(getattr(self.model, scenario.method)).parameters
+            except (AttributeError, TypeError, ValueError):
+                return None
+            if len(parameters) <= len(shapes) and not authors_inputs:
+                return None
+            other = Caller(self.trials, scenario._replace(input=None), self.model)
+            base = other._find(None, authors_inputs)
+            if base.error is not None:
+                return None
+            self.trials.allow(SECONDS_FOR_SET_UP)
+        else:
+            other = self
+        names = self.trials.context.names(scenario.within)
+        try:
+            text = resized(base.scenario.input or "", shapes, partial(names.evaluate, model=other.model))
+        except (Exception, NeedsValues):
+            return None
+        if text is None:
+            return None
+        resizing = base.scenario._replace(input=text, origin=scenario.origin, resizes=None)
+        found = self.trials.run(resizing, other.model)
+        calls = found.step.layers.calls if found.step else ()
+        has_them = calls and [tuple(shape) for shape in calls[0].inputs[: len(shapes)]] == list(shapes)
+        return found if found.error is None and has_them else None
+
+    def _find(
+        self, shapes: Sequence[tuple[int, ...]] | None, authors_inputs: Sequence[str], trusted: bool = False
+    ) -> Found:
+        scenario, model = self.scenario, self.model
         if scenario.method == "forward" and _lacks_forward(model):
             if shapes or not _has_training_step(model, self.trials.scope.has_file):
                 problem = NotImplementedError(f"{type(model).__name__} has no forward method to run")
@@ -155,6 +201,8 @@ class Caller:
         ):
             if (found := self._run(text, FOUND)).error is None:
                 return found
+            if trusted and not self.trials.simulation.notes and any(map(mismatch, failed_calls(found.error))):
+                return found._replace(is_certain=True)
         try:
             facts = Facts(model, _constructor_arguments(scenario, model))
             arguments = inputs.arguments_for(model, scenario.method, facts)
@@ -162,14 +210,14 @@ class Caller:
             return Found(scenario, error)
         arguments = _with_shapes(arguments, shapes, facts) if shapes else arguments
         found = self._search(arguments, facts, GIVEN if shapes else FOUND)
-        if found.error is None or scenario.setup:
+        if found.error is None or (scenario.setup and scenario.origin == GIVEN):
             return found
         for call in [*_casts(model, found), *_set_up_calls(model, facts)]:
-            self.scenario = scenario._replace(setup=(call,), origin=GUESSED)
+            self.scenario = scenario._replace(setup=(*scenario.setup, call), origin=GUESSED)
             prepared = self.trials.build(self.scenario)
             if isinstance(prepared, nn.Module):
                 self.model = prepared
-                self.trials.allow(2)
+                self.trials.allow(SECONDS_FOR_SET_UP)
                 other = self._search(arguments, facts, GUESSED)
                 if other.error is None:
                     return other

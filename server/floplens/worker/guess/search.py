@@ -1,20 +1,20 @@
 """Finds a scenario for a class: the author's, that of a model which contains it, or a guess."""
 
 import ast
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from torch import nn
 
-from floplens.source import classes, project, text, vocabulary
-from floplens.source.classes import Definition, method
+from floplens.source import classes, comments, project, text, vocabulary
+from floplens.source.classes import Definition
 from floplens.source.evidence import IN_DOCS, IN_FILE, IN_FUNCTION, IN_TESTS, Evidence, Use
 from floplens.source.relations import Relations
-from floplens.source.scenario import FOUND, GUESSED, Scenario
-from floplens.source.shapes import written_shapes
+from floplens.source.scenario import FOUND, GUESSED, Scenario, Source, shapes_in
 from floplens.worker.guess.arguments import Call, Hints
 from floplens.worker.guess.calling import Caller, weaker
+from floplens.worker.guess.preparing import prepared, written_out
+from floplens.worker.guess.project_texts import ProjectTexts
 from floplens.worker.guess.trial import Found, Trials
 from floplens.worker.guess.variants import variants
 
@@ -23,13 +23,20 @@ SECONDS_A_WAY = 4.0
 SECONDS_FOR_CONTAINERS = 5.0
 MAX_WAYS = 5
 MAX_CONTAINERS = 3
+_NO_USE = Use("", [], IN_TESTS)
 
 
 class Search:
     """In one file: the source, or with `within` one that has a parent of the source's classes."""
 
-    def __init__(self, trials: Trials, definitions: Sequence[Definition], within: str | None = None) -> None:
-        self.trials = trials
+    def __init__(
+        self,
+        trials: Trials,
+        texts: ProjectTexts,
+        definitions: Sequence[Definition],
+        within: str | None = None,
+    ) -> None:
+        self.trials, self.texts = trials, texts
         self.context = context = trials.context
         self.definitions = definitions
         self.within = within
@@ -40,7 +47,7 @@ class Search:
 
     @cached_property
     def evidence(self) -> Evidence:
-        return Evidence(self.home, self.context.buffers, self.context.module_name)
+        return Evidence(self.home, self.context.buffers, self.context.module_name, self.texts.mentioning)
 
     @cached_property
     def relations(self) -> Relations:
@@ -62,11 +69,6 @@ class Search:
 
         return Hints(self.context.names(self.within), values, layers, configs, self._built_text)
 
-    @property
-    def files_read(self) -> set[str]:
-        own = self.evidence.files_read if "evidence" in vars(self) else set()
-        return own.union(*(other.files_read for other in self._others.values()))
-
     def roots_first(self) -> list[str]:
         return self.relations.roots_first()
 
@@ -84,28 +86,6 @@ class Search:
         except (Exception, SystemExit):
             return True
         return not isinstance(cls, type) or issubclass(cls, nn.Module)
-
-    def digest(self, anchor: str, whole: bool = False) -> str:
-        """Changes when a search might end differently for a reason other than a mistake in a method.
-
-        With `whole`, any change to the code that the class reaches counts: a failed search is then repeated.
-        """
-        relations, parts = self.relations, [str(self.context.options.train)]
-        node = relations.nodes.get(relations.builds.get(anchor, anchor))
-        if isinstance(node, ast.ClassDef):
-            lines = text.read(self.home.path, self.context.buffers).split("\n")
-            for function in filter(None, (method(node, "__init__"), method(node, "forward"))):
-                parts += [
-                    ast.dump(function.args),
-                    str(written_shapes(function, lines, ast.get_docstring(node) or "")),
-                ]
-            parts += map(str, self.evidence.in_file(self._makers(node.name)))
-        if whole:
-            parts.append(relations.code_of({anchor, *relations.reach(anchor)}))
-            parts += [
-                ast.dump(n) for n in self.evidence.tree.body if isinstance(n, (ast.Import, ast.ImportFrom))
-            ]
-        return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
 
     def _makers(self, name: str) -> list[str]:
         return [name, *self.relations.factories_of(name)]
@@ -134,13 +114,7 @@ class Search:
         # Tests build toys, so a class that has sizes of its own keeps them.
         tests = [use for use in elsewhere if use.rank == IN_TESTS][:2]
         plain = Use(name, shown + [text for use in tests for text in use.inputs], IN_TESTS + 1)
-        yield from [plain, *tests] if self._has_defaults(name) else [*tests, plain]
-
-    def _has_defaults(self, name: str) -> bool:
-        try:
-            return not Call(self.hints, name).guessed
-        except (Exception, SystemExit):
-            return False
+        yield from [plain, *tests] if self.own_defaults(name) else [*tests, plain]
 
     def _built_text(self, name: str) -> str | None:
         """How to build a class that another takes as an argument."""
@@ -158,7 +132,7 @@ class Search:
 
     def _builds(self, scenario: Scenario) -> Iterator[tuple[Scenario, nn.Module | BaseException]]:
         try:
-            self._call = call = Call(self.hints, scenario.model)
+            self._call = call = Call(self.hints, written_out(scenario.model, self.hints.names))
         except (Exception, SystemExit) as error:
             yield scenario._replace(model=scenario.model.partition("(")[0]), error
             return
@@ -170,18 +144,36 @@ class Search:
             self._call = call
             yield scenario._replace(model=code, origin=origin), model
 
-    def _attempt(self, scenario: Scenario, inputs: Sequence[str]) -> Found:
+    def _called(self, scenario: Scenario, model: nn.Module, use: Use) -> Found:
+        names = self.context.names(self.within)
+        scenario, model = prepared(self.context, scenario, model, use)
+        inputs = {written_out(given, names): given for given in use.inputs[:MAX_WAYS]}
+        trusted = (
+            use.rank == IN_FILE and bool(use.sources) and scenario.origin == FOUND and not scenario.notes
+        )
+        found = Caller(self.trials, scenario, model).find(list(inputs), trusted)
+        more = (
+            self.evidence.sources_of_inputs.get(inputs.get(found.scenario.input or "", ""), ())
+            if inputs
+            else ()
+        )
+        return found._replace(
+            scenario=found.scenario._replace(sources=[*dict.fromkeys([*use.sources, *more])])
+        )
+
+    def _attempt(self, scenario: Scenario, use: Use) -> Found:
         """Builds it, guessing the arguments that are missing, and looks for its input."""
-        key = str(scenario)
+        key = str((scenario, use.steps))
         if key not in self._tried:
             self.trials.allow(2 * SECONDS_A_WAY)
+            self.context.clean()
             for built, model in self._builds(scenario):
                 if isinstance(model, BaseException):
                     found = Found(built._replace(input=None), model)
                 else:
                     call, deadline = self._call, self.trials.deadline
                     self.trials.allow(SECONDS_A_WAY / (2 if call.slots else 1))
-                    found = Caller(self.trials, built, model).find(inputs)
+                    found = self._called(built, model, use)
                     self.trials.deadline = deadline
                     if found.error is not None:
                         call.learn(found.error)
@@ -191,7 +183,7 @@ class Search:
                     or found.progress > self._tried[key].progress
                 ):
                     self._tried[key] = found
-                if found.error is None:
+                if found.error is None or found.is_certain:
                     break
         return self._tried[key]
 
@@ -204,7 +196,9 @@ class Search:
         for _, use in zip(range(MAX_WAYS + 2), uses, strict=False):
             if best is not None and not self._has_time():
                 break
-            found = self._attempt(Scenario(use.model, origin=FOUND, within=self.within), use.inputs)
+            found = self._attempt(Scenario(use.model, origin=FOUND, within=self.within), use)
+            if found.is_certain and not self.within:
+                return found
             if found.error is None and found.step is not None:
                 if self.within or name in self.trials.covered(found.step):
                     return found
@@ -221,20 +215,21 @@ class Search:
             if not any(f"'{f}()'" in key for key in self._tried)
         ]
         for factory in untried[:MAX_CONTAINERS]:
-            found = self._attempt(Scenario(f"{factory}()", origin=FOUND, within=self.within), ())
+            found = self._attempt(Scenario(f"{factory}()", origin=FOUND, within=self.within), _NO_USE)
             yield found._replace(anchor="" if self.within else factory)
-        if "<" not in name and not self._has_defaults(name) and not self.relations.factories_of(name):
+        if "<" not in name and not self.own_defaults(name) and not self.relations.factories_of(name):
             yield from self._owners(name, 2)
+
+    def in_file(self, path: str) -> "Search":
+        if path not in self._others:
+            tree = text.parse_file(path, self.context.buffers) or ast.Module([], [])
+            found = classes.module_classes(tree, project.home_of(path, self.home.root), self.context.buffers)
+            self._others[path] = Search(self.trials, self.texts, found, path)
+        return self._others[path]
 
     def _owners(self, name: str, depth: int) -> Iterator[Found]:
         for owner in self.evidence.owners(name)[:MAX_CONTAINERS]:
-            if owner.path not in self._others:
-                tree = text.parse_file(owner.path, self.context.buffers) or ast.Module([], [])
-                found = classes.module_classes(
-                    tree, project.home_of(owner.path, self.home.root), self.context.buffers
-                )
-                self._others[owner.path] = Search(self.trials, found, owner.path)
-            other = self._others[owner.path]
+            other = self.in_file(owner.path)
             if owner.path == self.context.home.path or owner.name not in other.relations.classes:
                 continue
             # The outermost model of that file has the author's sizes.
@@ -243,14 +238,25 @@ class Search:
                 self.context.names(owner.path)
             except (Exception, SystemExit):
                 continue
+            written = comments.read(text.read(owner.path, self.context.buffers), other.evidence.tree)
+            for scenario in (scenario for root, scenario in written.scenarios if root in roots):
+                yield other.complete(scenario._replace(within=owner.path, line=0))._replace(anchor="")
             for root in dict.fromkeys([roots[0], owner.name]):
                 uses = list(other._uses(root))
-                if depth and len(uses) == 1 and not other._has_defaults(root):
+                if depth and len(uses) == 1 and not other.own_defaults(root):
                     yield from other._owners(root, depth - 1)
                 if self._has_time() and (result := other._by_itself(root, uses[:2])) is not None:
                     yield result._replace(anchor="")
 
     def for_class(self, name: str) -> Found:
+        found = self._for_class(name)
+        if not self.texts.limit or found.scenario.sources:
+            return found
+        words = f"The search for the author's calls stopped at its limit of {self.texts.limit}."
+        note = Source("", 0, f"{words} List folders of data in .gitignore.")
+        return found._replace(scenario=found.scenario._replace(notes=[*found.scenario.notes, note]))
+
+    def _for_class(self, name: str) -> Found:
         uses = [] if "<" in name else self._uses(name)
         authors = []
         best = None
@@ -258,8 +264,8 @@ class Search:
             authors.append(use)
             if use.rank <= IN_TESTS and len(authors) <= MAX_WAYS:
                 best = self._by_itself(name, [use], best)
-                if best is not None and best.error is None:
-                    return best._replace(choices=self._choices(name))
+                if best is not None and (best.error is None or best.is_certain):
+                    return best
         enough = self.context.runtime.seconds_left() - SECONDS_FOR_CONTAINERS
         for found in self._containers(name):
             if found.error is None and found.step is not None and name in self.trials.covered(found.step):
@@ -272,7 +278,15 @@ class Search:
         best = self._by_itself(name, [use for use in authors if use.rank > IN_TESTS], best)
         return best or Found(Scenario(name, origin=GUESSED), RuntimeError(f"the forward of {name} never ran"))
 
-    def _choices(self, name: str) -> list[str]:
+    def own_defaults(self, name: str) -> str:
+        """How to build the class with no value from elsewhere, if it can be."""
+        try:
+            call = Call(self.hints, name)
+        except (Exception, SystemExit):
+            return ""
+        return "" if call.guessed else call.text()
+
+    def choices(self, name: str) -> list[str]:
         factories = [
             f"{factory}()"
             for factory in self.relations.factories_of(name)
@@ -280,6 +294,14 @@ class Search:
         ]
         own = [use.model for use in self.evidence.in_file(self._makers(name)) if use.rank != IN_FUNCTION]
         return [model for model in dict.fromkeys(own + factories) if "__unknown__" not in model]
+
+    @staticmethod
+    def _needs_input(scenario: Scenario, model: nn.Module) -> bool:
+        """Shapes for all the arguments that a method has leave nothing to look for."""
+        code = getattr(getattr(model, scenario.method, None), "__code__", None)
+        shapes = shapes_in(scenario.input or "") or ()
+        is_told = code and code.co_argcount + code.co_kwonlyargcount - 1 == len(shapes)
+        return scenario.input is None or bool(shapes and not scenario.resizes and not is_told)
 
     def complete(self, scenario: Scenario) -> Found:
         """Works out the halves that the user left open."""
@@ -290,8 +312,10 @@ class Search:
             model = self.trials.build(scenario)
             if isinstance(model, BaseException):
                 return Found(scenario, model)
-            shown = self._uses(name) if known and scenario.input is None else ()
-            return Caller(self.trials, scenario, model).find([text for use in shown for text in use.inputs])
+            shown = self._uses(name) if known and self._needs_input(scenario, model) else ()
+            return self._called(
+                scenario, model, _NO_USE._replace(inputs=[t for use in shown for t in use.inputs])
+            )
         best = None
         uses = (
             [use for use in self._uses(name) if callee == name or use.model.startswith(f"{callee}(")]
@@ -300,7 +324,7 @@ class Search:
         )
         for use in [*uses[:MAX_WAYS], Use(callee, [], IN_TESTS)]:
             origin = scenario.origin if use.model in (callee, f"{callee}()") else FOUND
-            found = self._attempt(scenario._replace(model=use.model, origin=origin), use.inputs)
+            found = self._attempt(scenario._replace(model=use.model, origin=origin), use)
             if best is None or found.error is None or found.progress > best.progress:
                 best = found
             if found.error is None or not self._has_time():

@@ -2,7 +2,6 @@
 
 import linecache
 import re
-from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -30,9 +29,10 @@ class Found(NamedTuple):
     step: Step | None = None
     anchor: str | None = None
     """Set if it belongs to another definition than the one asked about."""
-    choices: Sequence[str] = ()
     sources: int = 0
     """A bit for each input tensor that had a part in the failure."""
+    is_certain: bool = False
+    """The author's own call fails, as it would in the script."""
 
     @property
     def progress(self) -> int:
@@ -64,6 +64,7 @@ class Trials:
     def build(self, scenario: Scenario) -> nn.Module | BaseException:
         retries.start_afresh(self.simulation)
         try:
+            self.context.clean()
             return self.context.names(scenario.within).build(scenario)
         except NeedsValues:
             self.simulation.set_realism(GENEROUS)
@@ -75,7 +76,7 @@ class Trials:
 
     def run(self, scenario: Scenario, model: nn.Module, train: bool = False) -> Found:
         simulation, names = self.simulation, self.context.names(scenario.within)
-        options = Options(train, gpu=simulation.gpu)
+        options = Options(train, gpu=simulation.gpu).under(scenario)
         simulation.checks_made_up_indices = True
         try:
             outcome = retries.settle(simulation, lambda: names.subject(scenario, model), options, self.scope)

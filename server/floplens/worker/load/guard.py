@@ -1,6 +1,7 @@
 """Stops counted code from changing files, reaching the network or starting programs by accident.
 
-It listens to Python's audit events, so native code goes past it. It is no sandbox.
+It listens to Python's audit events, so native code goes past it. It is no sandbox. A change to a file
+reaches it only by a way that `machine/files.py` has not led to scratch.
 """
 
 import os
@@ -10,18 +11,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from floplens.source.project import is_within
-from floplens.worker.machine.offline import SAVE_EVENT
+from floplens.worker.machine.files import WRITING, disk
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _PATHS_CHANGED = {
     **dict.fromkeys(
         """os.remove os.rmdir os.mkdir os.chmod os.chown os.truncate os.utime os.setxattr os.removexattr
-        os.chflags shutil.rmtree sqlite3.connect""".split(),
+        os.chflags shutil.rmtree""".split(),
         (0,),
     ),
     **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
     "os.symlink": (1,),
-    SAVE_EVENT: (0,),
 }
 _REFUSED = {
     **dict.fromkeys(
@@ -40,8 +39,8 @@ _WATCHED = frozenset(("open", *_PATHS_CHANGED, *_REFUSED))
 
 
 class Refused(PermissionError):
-    def __init__(self, action: str) -> None:
-        super().__init__(f"code may not {action} while it is being counted. The setting `guard` lifts this")
+    def __init__(self, action: str, advice: str = "") -> None:
+        super().__init__(f"code may not {action} while it is being counted{advice}")
 
 
 class Guard:
@@ -57,15 +56,15 @@ class Guard:
         sys.addaudithook(audit)
 
     def lift(self) -> None:
-        self.active = False
+        self.active = disk.is_protected = False
 
     def _check(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _REFUSED:
-            raise Refused(_REFUSED[event])
+            raise Refused(_REFUSED[event], ". The setting `guard` lifts this")
         if event == "open":
-            if args[2] & _WRITING:
+            if args[2] & WRITING:
                 self._check_path(args[0])
-        elif not (event == "os.mkdir" and os.path.isdir(args[0])) and args[0] != ":memory:":
+        elif not (event == "os.mkdir" and os.path.isdir(args[0])):
             # Relative to a descriptor, as `shutil.rmtree` works once its own path has passed.
             if not (event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)):
                 for position in _PATHS_CHANGED[event]:
@@ -75,8 +74,19 @@ class Guard:
         if isinstance(path, int):
             return
         name = os.fsdecode(path)
-        if name != os.devnull and not is_within(os.path.realpath(name), self.scratch):
-            raise Refused(f"change {name}")
+        with disk.aside():
+            real = os.path.realpath(name)
+        if name != os.devnull and real != self.scratch and not is_within(real, self.scratch):
+            raise Refused(f"change {name} in this way")
+
+    @contextmanager
+    def insisting(self) -> Iterator[None]:
+        before, disk.is_protected = disk.is_protected, True
+        try:
+            with self.set_to(True):
+                yield
+        finally:
+            disk.is_protected = before
 
     @contextmanager
     def set_to(self, active: bool) -> Iterator[None]:

@@ -10,20 +10,35 @@ import ast
 import builtins
 import copy
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from types import ModuleType
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-from floplens.source.statements import Statement, statements
+from floplens.protocol.trace import Line
+from floplens.source.statements import Statement, imported_by
 from floplens.source.text import dotted
+from floplens.worker.load.program import BEFORE_SETTING, Program
+from floplens.worker.load.watchdog import IsScript
 
 _ABSENT: Any = object()
 _END = sys.maxsize
+_UNCHANGING = (int, float, str, bytes, type(None), ModuleType, FunctionType)
 
-StandIn = Callable[[str, ast.Assign, BaseException | None], Any]
-"""Gives a value, or None, for a global whose statement failed or was in no branch that ran."""
+
+class CannotReload(BaseException):
+    """A statement that has run fails the second time, as where a library's registry refuses a duplicate."""
+
+
+class Surroundings(NamedTuple):
+    note: Callable[[str, Line], None]
+    stand_in: Callable[[str, Line, ast.Assign, BaseException | None], Any]
+    """Gives a value, or None, for a global whose statement failed or was in no branch that ran."""
+    at_top_level: Callable[[bool], AbstractContextManager[Any]]
+    """Around each statement, whenever it runs. It is told whether the statement needs the watchdog."""
+    before_setting: Callable[[Any, str], Any]
 
 
 def _exported(module: ModuleType, name: str) -> Any:
@@ -32,8 +47,12 @@ def _exported(module: ModuleType, name: str) -> Any:
 
 
 class _Builtins(dict[str, Any]):
-    def __init__(self, module: "LazyModule") -> None:
-        super().__init__((name, value) for name, value in vars(builtins).items() if name not in module.steps)
+    def __init__(self, module: "LazyModule", before_setting: Callable[[Any, str], Any]) -> None:
+        super().__init__(vars(builtins))
+        self["setattr"] = lambda owner, name, value: setattr(before_setting(owner, name), name, value)
+        self[BEFORE_SETTING] = before_setting
+        for name in self.keys() & module.steps.keys():
+            del self[name]
         self.module = module
 
     def __missing__(self, name: str) -> Any:
@@ -42,60 +61,93 @@ class _Builtins(dict[str, Any]):
 
 
 class LazyModule:
-    def __init__(
-        self, module: ModuleType, tree: ast.Module, note: Callable[[str], None], stand_in: StandIn
-    ) -> None:
-        self.module = module
-        self.statements = statements(tree)
-        self._note, self._stand_in = note, stand_in
-        self._flags = 0
-        self._stars = [statement for statement in reversed(self.statements) if statement.is_star]
+    def __init__(self, module: ModuleType, program: Program, surroundings: Surroundings) -> None:
+        self.module, self.program, self._around = module, program, surroundings
+        self.steps = dict(program.steps)
+        self._stars = [statement for statement in reversed(program.statements) if statement.is_star]
         self._results: dict[Statement, dict[str, Any] | BaseException] = {}
         self._position = _END
         self._asking: set[str] = set()
-        self.steps: dict[str, list[Statement]] = {}
-        """For each name, the statements that bind or change it."""
-        outside_main = {name for s in self.statements if not s.in_main for name in s.binds}
-        for statement in self.statements:
-            for name in statement.binds | statement.changes:
-                if not (statement.in_main and name in outside_main):
-                    self.steps.setdefault(name, []).append(statement)
-            if isinstance(statement.node, ast.ImportFrom) and statement.node.module == "__future__":
-                self._flags |= getattr(
-                    getattr(__future__, statement.node.names[0].name, None), "compiler_flag", 0
-                )
         self._rebound = [name for name, steps in self.steps.items() if len(steps) > 1]
         self._own_getattr = self.steps.pop("__getattr__", None)
-        namespace = vars(module)
-        namespace.update(
-            __builtins__=_Builtins(self), __getattr__=self._attribute, __doc__=ast.get_docstring(tree)
+        vars(module).update(
+            __builtins__=_Builtins(self, surroundings.before_setting),
+            __getattr__=self._attribute,
+            __doc__=ast.get_docstring(program.tree),
+            __floplens_lazy__=self,
         )
-        namespace["__floplens_lazy__"] = self
 
     def start(self) -> None:
-        for statement in self.statements:
-            if statement.eager:
-                with suppress(Exception):
-                    self._run(statement)
+        for statement in self.program.statements:
+            # An assignment that is the script has nothing left to say: its names are the script's too.
+            if statement.eager and not (statement.effects.is_script and statement.effects.binds):
+                self._try(statement)
+            elif statement.effects.writes and not (statement.in_main or statement.replaces):
+                # A model may read the file back. One that holds the script's results is not for that.
+                if not statement.effects.is_script and self._has_inputs(statement):
+                    with suppress(Exception, SystemExit, IsScript):
+                        self._run(statement, watched=True)
 
-    def complete(self, is_project_import: Callable[[ast.stmt, ModuleType], bool]) -> None:
+    def complete(self) -> None:
         """Runs every definition and project import, for code that finds them in a registry or `globals()`."""
-        for statement in self.statements:
+        for statement in self.program.statements:
             node = statement.node
             literal = isinstance(node, ast.Assign) and not any(
                 isinstance(n, ast.Call) for n in ast.walk(node)
             )
             defines = isinstance(node, (ast.ClassDef, ast.FunctionDef)) or literal
             if not statement.in_main and (
-                defines or (statement.is_import and is_project_import(node, self.module))
+                defines or (statement.is_import and self.program.files_of(imported_by(node)))
             ):
                 with suppress(Exception):
-                    if statement.is_star:
-                        self._star_module(statement)
-                    else:
-                        self._run(statement)
+                    self._run(statement)
         # What failed for lack of them gets another try.
         self._results = {s: result for s, result in self._results.items() if isinstance(result, dict)}
+
+    def _note_skipped(self, statement: Statement, reason: object) -> None:
+        line = statement.node.lineno
+        code, file = self.program.lines[line - 1].strip(), os.path.basename(self.program.path)
+        code = code if len(code) <= 60 else f"{code[:59]}…"
+        self._around.note(
+            f"`{code}` on line {line} of {file} was skipped: {reason}", (self.program.path, line)
+        )
+
+    def _try(self, statement: Statement) -> dict[str, Any]:
+        """For a statement that the model can do without. If it does not run, a note says so."""
+        reason: object = self.program.stopped.get(statement)
+        if statement.effects.is_script:
+            reason = "it is a part of the script"
+        try:
+            if reason is None:
+                return self._run(statement, statement.effects.is_doubtful and not statement.effects.registers)
+        except IsScript as stop:
+            reason = self.program.stopped[statement] = str(stop)
+        except (Exception, SystemExit) as error:
+            # What only sets up a library that is absent cannot bear on a model that runs without it.
+            if isinstance(error, ModuleNotFoundError) and statement.eager and not statement.is_import:
+                return {}
+            reason = f"{type(error).__name__}: {error}"[:200]
+        self._note_skipped(statement, reason)
+        return {}
+
+    def settle_readers(self, names: set[str], before: int = _END) -> None:
+        """These are about to change, so what an import would have worked out from them comes first."""
+        for reader in (reader for name in names for reader in self.program.readers.get(name, ())):
+            if reader.index < before and reader not in self._results and not reader.effects.is_script:
+                may_bear = before != _END and not reader.binds.isdisjoint(self.program.used_by_classes)
+                if may_bear or self._is_ready(reader):
+                    with suppress(Exception):
+                        self._run(reader)
+
+    def _is_ready(self, statement: Statement) -> bool:
+        return statement in self._results or (statement.is_quick and self._has_inputs(statement))
+
+    def _has_inputs(self, statement: Statement) -> bool:
+        """Whether all that it reads has run, or runs in no time."""
+        needed = (
+            s for name in statement.reads for s in self.steps.get(name, ()) if s.index < statement.index
+        )
+        return all(map(self._is_ready, needed))
 
     def _attribute(self, name: str) -> Any:
         value = self.look_up(name, AttributeError)
@@ -119,26 +171,28 @@ class LazyModule:
         steps = [step for step in every if step.index < self._position]
         if every and not steps and self._position not in [step.index for step in every]:
             steps = every  # a function that an earlier statement calls may be used by a later one too
-        start = max((at for at, step in enumerate(steps) if step.replaces and name in step.binds), default=0)
-        value = _ABSENT
+        replacing = (at for at, step in enumerate(steps) if step.replaces and name in step.effects.binds)
+        start, value = max(replacing, default=0), _ABSENT
         for step in steps[start:]:
-            if name in step.binds:
+            if name in step.effects.binds and (step.replaces or not step.effects.is_script):
                 value = self._bound(step, name, value)
-            else:
+            elif value is not _ABSENT or not step.effects.is_script:
                 value = self._from_stars(name) if value is _ABSENT else value
-                try:
-                    self._run(step)
-                except Exception as error:
-                    if not steps[start].is_import:
-                        self._note(f"Line {step.node.lineno} of {self.module.__name__} was skipped: {error}")
+                value = self._try(step).get(name, value)
         if value is _ABSENT and not name.startswith("__") and not hasattr(builtins, name):
             value = self._from_stars(name)
+        if value is _ABSENT and name in self.program.fallbacks:
+            value = self._run(self.program.fallbacks[name]).get(name, _ABSENT)
         if (
             value is not _ABSENT
             and len(steps) == len(every)
             and not any(self._results.get(s) is _RUNNING for s in steps)
         ):
             vars(self.module)[name] = value
+            if name in self.program.in_main:
+                self._note_skipped(self.program.in_main[name], "an import does not run the main block")
+            if not issubclass(type(value), _UNCHANGING):
+                self.settle_readers({name})
         return value
 
     def _bound(self, step: Statement, name: str, earlier: Any) -> Any:
@@ -157,7 +211,8 @@ class LazyModule:
                 raise
             value = _ABSENT
         if value is _ABSENT and constants:
-            return self._stand_in(name, min(constants, key=lambda node: node.lineno), None)
+            first = min(constants, key=lambda node: node.lineno)
+            return self._around.stand_in(name, (self.program.path, first.lineno), first, None)
         return value
 
     def _star_module(self, statement: Statement) -> ModuleType:
@@ -166,7 +221,7 @@ class LazyModule:
         return importlib.import_module(name, self.module.__package__)
 
     def defines(self, name: str) -> bool:
-        return any(name in step.binds and not step.is_import for step in self.steps.get(name, ()))
+        return any(name in step.effects.binds and not step.is_import for step in self.steps.get(name, ()))
 
     def _from_stars(self, name: str) -> Any:
         """A module that defines the name comes before one that only imports it, perhaps from this one."""
@@ -216,44 +271,54 @@ class LazyModule:
                     hidden.pop(name, None)
             namespace.update(hidden)
 
-    def _run(self, statement: Statement) -> dict[str, Any]:
+    def _run(self, statement: Statement, watched: bool = False) -> dict[str, Any]:
         """The values that it binds. It runs once, and a failure is raised again each time."""
-        result = self._results.get(statement)
+        result, effects = self._results.get(statement), statement.effects
         if result is None:
             self._results[statement] = _RUNNING
             try:
-                with self._at(statement):
-                    self._execute(statement.node)
+                self.settle_readers(statement.changes | effects.changes, statement.index)
+                with self._at(statement), self._around.at_top_level(watched):
                     namespace = vars(self.module)
+                    for name in statement.binds - effects.binds if effects.is_opaque else ():
+                        if all(
+                            self._is_ready(s) for s in self.steps.get(name, ()) if s.index < self._position
+                        ):
+                            if (value := self._value(name)) is not _ABSENT:
+                                namespace[name] = value  # it may look for it among `globals()`
+                    self._execute(statement)
                     result = {name: namespace[name] for name in statement.binds if name in namespace}
             except (Exception, SystemExit) as error:
                 result = error
             finally:
                 del self._results[statement]
             self._results[statement] = result
+            ran = isinstance(result, dict)
+            if self.program.first_ran.setdefault(statement, ran) and not ran:
+                raise CannotReload
         if isinstance(result, BaseException):
             raise result
         return result
 
-    def _execute(self, node: ast.stmt) -> None:
+    def _execute(self, statement: Statement) -> None:
+        node = statement.node
         try:
-            self._exec(node, self._flags)
+            if statement.is_star:
+                self._star_module(statement)
+            else:
+                exec(self.program.code(node), vars(self.module))
         except Exception as error:
             if isinstance(node, (ast.ClassDef, ast.FunctionDef)) and isinstance(error, ImportError):
-                self._exec(
-                    self._without_missing_decorators(node), self._flags | __future__.annotations.compiler_flag
-                )
+                bare = self._without_missing_decorators(node)
+                exec(self.program.code(bare, __future__.annotations.compiler_flag), vars(self.module))
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-                value = self._stand_in(node.targets[0].id, node, error)
+                name = node.targets[0].id
+                value = self._around.stand_in(name, (self.program.path, node.lineno), node, error)
                 if value is None:
                     raise
-                vars(self.module)[node.targets[0].id] = value
+                vars(self.module)[name] = value
             else:
                 raise
-
-    def _exec(self, node: ast.stmt, flags: int) -> None:
-        path = self.module.__file__ or ""
-        exec(compile(ast.Module([node], []), path, "exec", flags, dont_inherit=True), vars(self.module))
 
     def _without_missing_decorators(self, node: ast.ClassDef | ast.FunctionDef) -> ast.stmt:
         """A registry or a type checker from a package that is not installed does not change the model."""
@@ -272,7 +337,8 @@ class LazyModule:
                 if isinstance(part, ast.Name):
                     self._value(part.id)
         except ImportError as error:
-            self._note(f"@{ast.unparse(decorator)[:60]} was left out: {error}")
+            message = f"@{ast.unparse(decorator)[:60]} was left out: {error}"
+            self._around.note(message, (self.program.path, decorator.lineno))
             return False
         return True
 

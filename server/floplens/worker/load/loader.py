@@ -1,20 +1,21 @@
 """Loads one source file, and the project files that it imports, under their real module names."""
 
-import ast
 import importlib
 import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from functools import cache
 from importlib.abc import Loader
 from types import ModuleType
 from typing import Any
 
-from floplens.source import project, text
+from floplens.source import imports, project, text
 from floplens.source.project import Home
-from floplens.worker.load.lazy import LazyModule, StandIn
+from floplens.worker.load.lazy import LazyModule, Surroundings
+from floplens.worker.load.program import Program
 
 _ESSENTIAL = frozenset((*sys.stdlib_module_names, "torch", "floplens", "numpy", "__main__"))
 
@@ -24,21 +25,29 @@ class Sources(Loader):
         self,
         home: Home,
         buffers: text.Buffers,
+        acting: Collection[str],
         guarded: Callable[[], AbstractContextManager[Any]],
-        note: Callable[[str], None],
-        stand_in: StandIn,
+        surroundings: Surroundings,
     ) -> None:
+        """`acting` are the project's files that must run if they are imported, used or not."""
         self.home = home
         self.buffers = buffers
         self.loaded: dict[str, ModuleType] = {}
         """By path."""
         self.inside_library = False
-        self._guarded, self._note, self._stand_in = guarded, note, stand_in
+        self._acting, self._guarded, self._surroundings = acting, guarded, surroundings
+        self._programs: dict[str, Program] = {}
         self._lazy: list[LazyModule] = []
         self._completed = 0
+        self._modules_before: set[str] = set()
+
+    @property
+    def files(self) -> Collection[str]:
+        """All that have been loaded, even if they are not now."""
+        return self._programs.keys()
 
     def is_users(self, path: str) -> bool:
-        return path == self.home.path or path in self.loaded
+        return path == self.home.path or path in self.loaded or path in self._programs
 
     def loader_for(self, path: str) -> Loader | None:
         mine = path == self.home.path or path in self.buffers or not project.is_installed(path)
@@ -54,16 +63,21 @@ class Sources(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         path = module.__file__ or ""
-        source = text.read(path, self.buffers)
         self.loaded[path] = module
-        linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-        tree = text.parse(source, path)
+        if path not in self._programs:
+            source = text.read(path, self.buffers)
+            linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+            folders = (*self.home.first, *self.home.last)
+            is_installed = project.is_installed(path)
+            files_of = cache(lambda name: [] if is_installed else imports.files_of(path, folders, name))
+            self._programs[path] = Program(path, source, text.parse(source, path), files_of, self._acting)
+        program = self._programs[path]
         with self._guarded():
             if self.inside_library and project.is_installed(path):
                 # Its own package imports it, and expects all of it.
-                exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+                exec(compile(program.tree, path, "exec", dont_inherit=True), vars(module))
             else:
-                self._lazy.append(LazyModule(module, tree, self._note, self._stand_in))
+                self._lazy.append(LazyModule(module, program, self._surroundings))
                 self._lazy[-1].start()
 
     def enter_project(self) -> None:
@@ -77,12 +91,13 @@ class Sources(Loader):
         sys.path += self.home.last
         sys.argv[:] = [self.home.path]
         if first:
-            os.chdir(first[0])
+            os.chdir(self.home.root)
         # The project's own `datasets` or `timm` comes before an installed one that is already imported.
         names = {os.path.splitext(entry)[0] for folder in first for entry in os.listdir(folder)}
         shadowed = {n for n in (names & sys.modules.keys()) - _ESSENTIAL if project.find_module(n, first)}
         for name in [name for name in sys.modules if name.partition(".")[0] in shadowed] if shadowed else ():
             del sys.modules[name]
+        self._modules_before = set(sys.modules)
 
     def load(self) -> ModuleType:
         path, name = self.home.path, self.home.module
@@ -117,27 +132,25 @@ class Sources(Loader):
         before = self._completed
         while self._completed < len(self._lazy):
             self._completed += 1
-            self._lazy[self._completed - 1].complete(self._is_project_import)
+            self._lazy[self._completed - 1].complete()
         return self._completed > before
 
-    def _is_project_import(self, node: ast.stmt, module: ModuleType) -> bool:
-        if project.is_installed(module.__file__ or ""):
-            return False
-        if isinstance(node, ast.ImportFrom) and node.level:
-            return True
-        name = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name  # type: ignore[attr-defined]
-        return project.find_module(name or "", [*self.home.first, *self.home.last]) is not None
-
-    def unload(self) -> None:
-        """Forgets the project's modules, so that the next run reads them again."""
-        modules = set(map(id, self.loaded.values()))
-        folders = [*self.home.first, *self.home.last]
-        for name, module in list(sys.modules.items()):
-            places = list(vars(module).get("__path__", ())) if type(module) is ModuleType else []
-            ours = any(
-                project.is_within(p, f) and not project.is_installed(p + os.sep)
-                for p in places
-                for f in folders
+    def unload(self) -> list[ModuleType]:
+        """Forgets the project's modules, so that they run anew. An installed one stays in its package."""
+        paths = [path for path in self.loaded if not project.is_installed(path)]
+        modules = [self.loaded.pop(path) for path in paths]
+        folders, known = [*self.home.first, *self.home.last], set(map(id, modules))
+        for name in sys.modules.keys() - self._modules_before:
+            module = sys.modules[name]
+            places = getattr(vars(module).get("__path__"), "_path", ()) if type(module) is ModuleType else ()
+            is_namespace = any(
+                project.is_within(place, folder) and not project.is_installed(place + os.sep)
+                for place in places
+                for folder in folders
             )
-            if id(module) in modules or ours:
+            if id(module) in known or is_namespace:
                 del sys.modules[name]
+            else:
+                self._modules_before.add(name)
+        self._lazy, self._completed = [lazy for lazy in self._lazy if id(lazy.module) not in known], 0
+        return modules

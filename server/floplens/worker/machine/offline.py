@@ -10,11 +10,9 @@ import torch
 from torch import nn
 
 from floplens.worker.machine import modes
+from floplens.worker.machine.files import READ, REPLACE, disk
 from floplens.worker.tracing import private
 from floplens.worker.tracing.simulation import current
-
-SAVE_EVENT = "floplens.save"
-"""An audit event, with the path that C++ is about to write."""
 
 
 class NoWeights(dict[Any, Any]):
@@ -46,7 +44,10 @@ def load_nothing(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def shapes_of_checkpoint(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(f, (str, os.PathLike)) and not os.path.exists(f):
+    path = disk.path(_name_of(f), READ)
+    if path in disk.saved:
+        return disk.saved[path]
+    if isinstance(f, (str, os.PathLike)) and not os.path.exists(f := path):
         return NoWeights()
     simulation = current.simulation
     if simulation is None or not private.is_tracing():
@@ -65,10 +66,19 @@ def shapes_of_checkpoint(original: Any, f: Any, *args: Any, **kwargs: Any) -> An
         return filled(original(f, "meta", weights_only=kwargs.get("weights_only")))
 
 
-def audited_save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(f, (str, os.PathLike)):
-        sys.audit(SAVE_EVENT, f)
-    return original(obj, f, *args, **kwargs)
+def keep_in_memory(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the functions that save weights. The file is left empty, and loading it gives `saved` back."""
+    file = args[0] if args else kwargs.get("f", kwargs.get("filename"))
+    path = disk.path(_name_of(file), REPLACE)
+    if not disk.is_copy(path):
+        return original(saved, *args, **kwargs)
+    open(path, "wb").close()
+    disk.saved[path] = saved
+    return None
+
+
+def _name_of(file: Any) -> Any:
+    return file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
 
 
 def audited_spawn(original: Any, *args: Any) -> Any:

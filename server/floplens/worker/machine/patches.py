@@ -1,7 +1,7 @@
 """Every patch of torch and of other libraries, with its reason.
 
 A patch acts only on a thread that is in a simulation. A worker's process is ours alone, so there those of
-`OFFLINE` and `EAGER` also act while a library is being imported.
+`OFFLINE`, `FILES` and `EAGER` also act while a library is being imported.
 """
 
 import concurrent.futures.thread  # noqa: F401
@@ -17,6 +17,7 @@ from floplens.worker.machine import (
     collectives,
     cuda,
     devices,
+    files,
     kernels,
     modes,
     offline,
@@ -25,6 +26,7 @@ from floplens.worker.machine import (
     watching,
     wrappers,
 )
+from floplens.worker.machine.files import CHANGE, LOOK, READ, REPLACE, naming
 from floplens.worker.machine.patching import Patch, returning
 from floplens.worker.tracing import initialisers, quantised
 
@@ -33,6 +35,8 @@ _GROUPS = """torch.distributed torch.distributed.distributed_c10d torch.distribu
     torch.nn.parallel.distributed torch.distributed.fsdp._init_utils"""
 _SDPA = "torch.backends.cuda torch.nested._internal.sdpa torch.nn.attention.bias"
 _OBSERVERS = "torch.ao.quantization.observer"
+_OS = "os pathlib:_normal_accessor"
+"""In Python 3.10, pathlib has its own references."""
 _FLEX = "torch.nn.attention.flex_attention"
 _LEGACY = " ".join(
     f"{name}Tensor" for name in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
@@ -180,9 +184,42 @@ OFFLINE = [
           offline.flash_as_sdpa, "It would look for flash_attn, or download a kernel"),
     Patch("argparse", "ArgumentParser.parse_known_args", offline.default_arguments,
           "There is no command line"),
-    Patch("torch torch.jit", "save", offline.audited_save, "They write from C++, past the guard"),
     Patch("multiprocessing.util", "spawnv_passfds", offline.audited_spawn,
           "It starts a program past the guard"),
 ]
-"""Files, downloads and command lines. Only a worker has these."""
+"""Weights, downloads and command lines. Only a worker has these."""
+
+FILES = [
+    Patch("builtins io", "open", naming("file", files.by_mode), "Changes go to scratch, and reads are noted"),
+    Patch(_OS, "open", naming("path", files.by_flags), "Likewise"),
+    Patch(_OS, "stat lstat access", naming("path", LOOK), "Likewise"),
+    Patch("ntpath", "exists isfile isdir", naming("path", LOOK), "On Windows they do not call `stat`"),
+    Patch(_OS, "listdir", files.list_folder, "A folder shows the changes"),
+    Patch(_OS, "scandir", files.scan_folder, "Likewise"),
+    Patch(_OS, "mkdir", files.make_folder, "Changes go to scratch"),
+    Patch(_OS, "remove unlink rmdir", files.remove, "Likewise"),
+    Patch("shutil", "rmtree", files.remove_tree, "Likewise"),
+    Patch(_OS, "rename replace", files.rename, "Likewise"),
+    Patch(_OS, "chmod utime truncate setxattr", naming("path", CHANGE), "Likewise"),
+    Patch(_OS, "symlink", naming("dst", REPLACE, 1), "Likewise"),
+    Patch("torch torch.jit", "save", offline.keep_in_memory, "Weights have no values to write"),
+    Patch("safetensors.torch", "save_file", offline.keep_in_memory, "Likewise"),
+    Patch("safetensors.numpy", "save_file", naming("filename", REPLACE, 1), "It writes from native code"),
+    Patch("torch", "from_file UntypedStorage.from_file", naming("filename", files.by_sharing), "Likewise"),
+    Patch("sqlite3 sqlite3.dbapi2", "connect", files.sqlite_database, "Likewise"),
+    Patch("lmdb", "open Environment", files.lmdb_environment, "Likewise"),
+    Patch("h5py", "File.__init__", naming("name", files.by_mode, 1), "Likewise"),
+    Patch("tokenizers", "Tokenizer.save", naming("path", REPLACE, 1), "Likewise"),
+    Patch("tokenizers", "Tokenizer.from_file", naming("path", READ), "It reads that back"),
+    Patch("pyarrow", "OSFile memory_map", naming("path", files.by_mode), "It writes from native code"),
+    Patch("pyarrow", "output_stream create_memory_map", naming("source", REPLACE), "Likewise"),
+    Patch("pyarrow.ipc", "RecordBatchFileWriter.__init__ RecordBatchStreamWriter.__init__",
+          naming("sink", REPLACE, 1), "Likewise"),
+    Patch("pyarrow.parquet", "ParquetWriter.__init__", naming("where", REPLACE, 1), "Likewise"),
+    Patch("pyarrow.feather pyarrow.csv", "write_feather write_csv", naming("dest", REPLACE, 1), "Likewise"),
+    Patch("pyarrow.parquet pyarrow.feather pyarrow.csv", "read_table read_csv", naming("source", READ),
+          "It reads that back"),
+    Patch("cv2", "imwrite", naming("filename", REPLACE), "It writes from native code"),
+]
+"""The disk. Only a worker has these."""
 # fmt: on

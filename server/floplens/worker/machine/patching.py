@@ -18,7 +18,7 @@ Replacement = Callable[..., Any]
 
 class Patch(NamedTuple):
     modules: str
-    """Each of them that has the name, and has been imported, gets the replacement."""
+    """Each that has the name, and has been imported, gets the replacement. `a:b` is the object `a.b`."""
     names: str
     """Functions, classes, or methods such as `Module.__init__`. White space separates both lists."""
     replacement: Replacement
@@ -76,7 +76,9 @@ def _patched(original: Any, replacement: Replacement, always: bool) -> Any:
 def apply(undo: ExitStack, patches: Iterable[Patch], always: bool = False, only: str | None = None) -> None:
     """`always` is for a process that is ours alone. `only` is a module that has just been imported."""
     for patch in patches:
-        for module in (sys.modules.get(name) for name in patch.modules.split() if only in (None, name)):
+        for place in (place for place in patch.modules.split() if only in (None, place)):
+            module = sys.modules.get(place.partition(":")[0])
+            module = getattr(module, place.partition(":")[2], None) if ":" in place else module
             for *path, name in (dotted.split(".") for dotted in patch.names.split()):
                 owner = functools.reduce(lambda found, part: getattr(found, part, None), path, module)
                 original = inspect.getattr_static(owner, name, _ABSENT) if owner is not None else _ABSENT

@@ -16,6 +16,7 @@ from floplens.hardware import local
 from floplens.protocol import wire
 from floplens.protocol.measurement import Measurement
 from floplens.source.scenario import Scenario
+from floplens.worker.machine.files import disk
 from floplens.worker.measure import backends, calibration, redirecting
 from floplens.worker.measure.backends import Backend
 from floplens.worker.measure.benchmark import Benchmark
@@ -47,7 +48,7 @@ class Job:
         self.runtime, self.request, self.backend = runtime, request, backend
         self.simulation = Simulation(None)
         """It intercepts nothing. The patches that stand in for other processes and devices need it."""
-        self.context = Context(runtime, request, self.simulation.assume)
+        self.context = Context(runtime, request, self.simulation)
         self.scenario: Scenario = request["scenario"]
         self.built = False
         self._wound = float("-inf")
@@ -67,7 +68,7 @@ class Job:
         return self.context.names(self.scenario.within).subject(self.scenario, model)
 
     def run(self) -> Measurement:
-        options, device = self.context.options, self.backend.device
+        options, device = self.context.options.under(self.scenario), self.backend.device
         with ExitStack() as undo:
             current.simulation = self.simulation
             undo.callback(setattr, current, "simulation", None)
@@ -80,7 +81,7 @@ class Job:
             with Redirecting(device):
                 self.context.load()
                 step = Step(self._make, options, self.backend)
-            self.built = True
+            self.built, disk.is_protected = True, False  # kernels that compile keep caches on the disk
             if device.type == "cuda" and options.precision in ("fp32", "tf32"):
                 torch.set_float32_matmul_precision("high" if options.precision == "tf32" else "highest")
             self._before_run()
@@ -125,7 +126,7 @@ def _measure(runtime: Runtime, request: wire.Message, backend: Backend) -> dict[
         return {"refused": "building", "free_bytes": free_bytes}
     job = Job(runtime, request, backend)
     sources = job.context.sources
-    with _isolation(runtime).contained(sources):
+    with _isolation(runtime).contained(job.context):
         try:
             return {"measurement": job.run()}
         except (Exception, SystemExit) as error:

@@ -3,48 +3,13 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import Any
-
-import torch
-from torch import nn
 
 from floplens.source import project, text
-from floplens.worker.load.loader import Sources
 from floplens.worker.process.runtime import Runtime
-
-_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
-
-
-def _attribute(owner: object, name: str) -> _Setting:
-    return partial(getattr, owner, name), partial(setattr, owner, name)
-
-
-def _switch(name: str) -> _Setting:
-    cuda = torch.backends.cuda
-    return getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}")
-
-
-_SETTINGS: list[_Setting] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_default_device, lambda _: torch.set_default_device(None)),
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(
-        _attribute(torch.backends.cudnn, name)
-        for name in ("enabled", "benchmark", "deterministic", "allow_tf32")
-    ),
-    _attribute(torch.backends.mkldnn, "enabled"),
-    *map(_switch, ("flash_sdp", "mem_efficient_sdp", "math_sdp")),
-    (os.getcwd, os.chdir),
-    (lambda: list(sys.path), lambda entries: sys.path.__setitem__(slice(None), entries)),
-]
+from floplens.worker.scenario.context import Context
 
 
 class Isolation:
@@ -65,58 +30,20 @@ class Isolation:
         return self._runtime.has_imported([file for file in buffers if file not in self._installed])
 
     @contextmanager
-    def contained(self, sources: Sources) -> Iterator[None]:
-        """Undoes what the code in `sources` does to torch's settings and to the import system."""
-        libraries = self._runtime.libraries
+    def contained(self, context: Context) -> Iterator[None]:
+        """Undoes what the code does to torch's settings, to libraries and to the import system."""
+        libraries, sources = self._runtime.libraries, context.sources
         sources.loaded.update({path: module for path, (module, _) in self._installed.items()})
         importlib.invalidate_caches()
-        with ExitStack() as undo:
-            for read, write in [
-                *_SETTINGS,
-                _attribute(libraries, "importing"),
-                _attribute(libraries, "users_loader"),
-            ]:
-                undo.callback(self._restore, read, write, read())
-            undo.callback(self._unload, sources)
-            yield
-
-    def _restore(self, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+        before = libraries.importing, libraries.users_loader, list(sys.path), os.getcwd()
         try:
-            if read() != value:
-                write(value)
-        except (RuntimeError, OSError):
-            self.lasting = True  # as when code mixes torch's two ways of setting TF32
-
-    def _unload(self, sources: Sources) -> None:
-        for path in [path for path in sources.loaded if project.is_installed(path)]:
-            module = sources.loaded.pop(path)
-            with suppress(OSError, SyntaxError):
-                self._installed[path] = module, text.read(path, sources.buffers)
-        self.lasting |= _has_patched(sources.loaded)
-        sources.unload()
-        for module in sources.loaded.values():
-            vars(module).clear()  # a library's cache may hold a class, and with it every global tensor
-        sources.loaded.clear()
-
-
-def _has_patched(loaded: Mapping[str, ModuleType]) -> bool:
-    """Whether the user's definitions have been put into a library's module or class that they name."""
-    names = {module.__name__ for module in loaded.values()}
-
-    def is_users(value: Any) -> bool:
-        if issubclass(type(value), ModuleType):
-            return vars(value).get("__name__") in names
-        if isinstance(value, type):
-            return value.__module__ in names
-        return type(value) is type(_has_patched) and value.__code__.co_filename in loaded
-
-    def holders(values: Any, kinds: tuple[type, ...]) -> list[Any]:
-        return [value for value in values if issubclass(type(value), kinds) and not is_users(value)]
-
-    named = [value for module in loaded.values() for value in vars(module).values()]
-    owners = holders([torch, nn, nn.functional, *named], (ModuleType, type))
-    owners += holders([value for owner in owners for value in vars(owner).values()], (type,))
-    hooks = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
-    return any(hook for hook in hooks if isinstance(hook, dict)) or any(
-        is_users(value) for owner in owners for value in vars(owner).values()
-    )
+            yield
+        finally:
+            self.lasting |= not context.restore()
+            libraries.importing, libraries.users_loader, sys.path[:], folder = before
+            os.chdir(folder)
+            for path in filter(project.is_installed, sources.loaded):
+                with suppress(OSError, SyntaxError):
+                    self._installed[path] = sources.loaded[path], text.read(path, sources.buffers)
+            for module in sources.unload():
+                vars(module).clear()  # a library's cache may hold a class, and with it every global tensor

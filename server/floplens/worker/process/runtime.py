@@ -18,23 +18,28 @@ import torch
 from floplens.config.formulas import FORMULAS
 from floplens.protocol import wire
 from floplens.source import project
+from floplens.worker.load import landlock, watchdog
 from floplens.worker.load.guard import Guard
 from floplens.worker.load.libraries import Libraries
 from floplens.worker.load.loader import Sources
 from floplens.worker.machine import modes, patches, patching
+from floplens.worker.machine.files import disk
 from floplens.worker.machine.stand_ins import StandIns
 from floplens.worker.process.channel import Channel
 from floplens.worker.tracing import shape_cache
 
 MAX_EXTRA_MEMORY_BYTES = 8 * 2**30
+MAX_FILE_BYTES = 2**30
 MAX_IMPORT_S = 600
 IDLE_BEFORE_WARMING_S = 0.05
 
 
-def _limit_memory() -> None:
+def _limit_resources() -> None:
     if sys.platform == "linux":
         import resource
 
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, resource.RLIM_INFINITY))
         with suppress(OSError, ValueError, StopIteration), open("/proc/self/status") as status:
             used = next(int(line.split()[1]) for line in status if line.startswith("VmData")) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (used + MAX_EXTRA_MEMORY_BYTES, resource.RLIM_INFINITY))
@@ -60,7 +65,7 @@ class Runtime:
         job.warm_up()
 
     def _patch(self, module: str | None) -> None:
-        own = [*patches.OFFLINE, *patches.EAGER, *patches.UNWRAPPED * (not self.counting)]
+        own = [*patches.OFFLINE, *patches.FILES, *patches.EAGER, *patches.UNWRAPPED * (not self.counting)]
         patching.apply(self.undo, own, always=True, only=module)
         patching.apply(
             self.undo, [*patches.GROUPS, *[*patches.GPU, *patches.TRACING] * self.counting], only=module
@@ -88,7 +93,7 @@ class Runtime:
         channel.before_cleaning_up = self.guard.lift
         channel.send("ready", pid=os.getpid(), scratch=scratch)
         if self.counting:
-            _limit_memory()
+            _limit_resources()
             with suppress(queue.Empty):
                 channel.requests.put(channel.requests.get(timeout=IDLE_BEFORE_WARMING_S))
             if channel.requests.empty():
@@ -105,6 +110,13 @@ class Runtime:
             self.stop_clock()
             channel.send("done", learned=shape_cache.export_learned(), **answer)
             FORMULAS.clear()
+
+    def protect(self, guarded: bool, beside: str) -> None:
+        """From here on the user's code runs. A relative path is also tried in the folder `beside`."""
+        disk.start(self.guard.scratch, beside)
+        disk.is_protected, self.guard.active = guarded, guarded and self.counting
+        if self.guard.active:
+            landlock.allow_changes_only_in([self.channel.scratch, "/dev"])
 
     def start_clock(self, seconds: float) -> None:
         """When it runs out, the stack goes to the crash file and the process ends, whatever it is doing."""
@@ -131,7 +143,7 @@ class Runtime:
             self.start_clock(MAX_IMPORT_S)
             sources.inside_library, sys.dont_write_bytecode = True, False
             try:
-                with self.guard.set_to(False), modes.suspended():
+                with self.guard.set_to(False), modes.suspended(), watchdog.tracing_with(None):
                     yield
             finally:
                 sources.inside_library, sys.dont_write_bytecode = False, True

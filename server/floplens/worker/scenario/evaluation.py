@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,16 +32,18 @@ _ALWAYS_THERE = {
 class Names(dict[str, Any]):
     """The source's names, then torch, nn and a few helpers, then any module that can be imported."""
 
-    def __init__(self, module: ModuleType, complete: Callable[[], bool]) -> None:
+    def __init__(
+        self, module: Callable[[], ModuleType], complete: Callable[[], bool], before_call: Callable[[], None]
+    ) -> None:
         super().__init__(__import__=builtins.__import__, _arguments=lambda *args, **kwargs: (args, kwargs))
-        self.module = module
-        self._complete = complete
+        self._module, self._complete, self._before_call = module, complete, before_call
 
     def __missing__(self, name: str) -> Any:
+        module = self._module()
         try:
             # A library may give these names to something else, such as a decorator.
-            if name not in ("torch", "nn") or "__floplens_lazy__" in vars(self.module):
-                return getattr(self.module, name)
+            if name not in ("torch", "nn") or "__floplens_lazy__" in vars(module):
+                return getattr(module, name)
         except AttributeError:
             pass
         if name in _ALWAYS_THERE:
@@ -50,8 +52,16 @@ class Names(dict[str, Any]):
             return importlib.import_module(name)
         return vars(builtins)[name]
 
-    def evaluate(self, code: str, mode: str = "eval", **local: Any) -> Any:
-        return eval(_compiled(code, mode), {"__builtins__": self, **local})
+    def evaluate(self, code: str, **local: Any) -> Any:
+        if "(" in code:
+            self._before_call()
+        return eval(_compiled(code, "eval"), {"__builtins__": self, **local})
+
+    def set_up(self, model: nn.Module, code: str) -> nn.Module:
+        """The code may change `model`, or bind that name to another."""
+        namespace = {"__builtins__": self, "model": model}
+        exec(_compiled(code, "exec"), namespace)
+        return _checked(namespace["model"], code)
 
     def build(self, scenario: Scenario) -> nn.Module:
         try:
@@ -61,11 +71,7 @@ class Names(dict[str, Any]):
             if not self._complete():
                 raise
             model = self.evaluate(scenario.model)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"{scenario.model} gives {type(model).__name__}, not an nn.Module")
-        for code in scenario.setup:
-            self.evaluate(code, "exec", model=model)
-        return model
+        return reduce(self.set_up, scenario.setup, _checked(model, scenario.model))
 
     def subject(self, scenario: Scenario, model: nn.Module | None = None) -> Subject:
         model = self.build(scenario) if model is None else model
@@ -73,6 +79,12 @@ class Names(dict[str, Any]):
         loss = scenario.loss
         own_loss = (lambda output: self.evaluate(loss, model=model, output=output)) if loss else None
         return Subject(model, args, kwargs, scenario.method, own_loss)
+
+
+def _checked(model: object, code: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{code} gives {type(model).__name__}, not an nn.Module")
+    return model
 
 
 @lru_cache(maxsize=256)

@@ -116,7 +116,6 @@ def settle(simulation: Simulation, make: Callable[[], Subject], options: Options
 def count(simulation: Simulation, make: Callable[[], Subject], options: Options, scope: Scope) -> Outcome:
     """`make` is called once for each try, and must build a fresh model and input."""
     simulation.set_realism(SMALL)
-    notes = dict(simulation.notes)
     try:
         outcome = settle(simulation, make, options, scope)
         if outcome.step is not None and outcome.step.may_have_leaked():
@@ -126,7 +125,6 @@ def count(simulation: Simulation, make: Callable[[], Subject], options: Options,
         trace = outcome.step.trace()
         answers = simulation.answers.given
         if answers and (outcome.error or not all(a.is_condition for a in answers)) and _is_small(trace):
-            simulation.notes = dict(notes)
             simulation.set_realism(EVERYTHING)
             simulation.answers.reversed.clear()
             real = _once(simulation, make, options, scope)
@@ -135,7 +133,6 @@ def count(simulation: Simulation, make: Callable[[], Subject], options: Options,
                 return real._replace(trace=_noting(real.step.trace(), trace, message))
         return outcome._replace(trace=trace)
     finally:
-        simulation.notes = notes
         simulation.end_try()
         simulation.set_realism(SMALL)
 

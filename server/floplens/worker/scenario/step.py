@@ -192,7 +192,7 @@ class Step:
             layers, parameters = inventory.take(self.simulation, self.layers, self._numbers, self.scope)
             findings = [] if self.error else IdleLayers(self.layers, layers, self.scope).all()
         self._count_linear_layers_whole(layers)
-        notes = [Assumption(-1, note) for note in self.simulation.notes]
+        notes = [Assumption(-1, note, line=line) for note, line in self.simulation.notes.items()]
         if any("_c" in vars(module) and len(module._modules) for module in self.layers.modules):
             notes.append(Assumption(-1, _SCRIPTED))
         return Trace(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from floplens.config.formulas import FORMULAS
 from floplens.config.options import Gpu
-from floplens.protocol.trace import DEVICE, HOST, LINK, Assumption, Kernel
+from floplens.protocol.trace import DEVICE, HOST, LINK, Assumption, Kernel, Line
 from floplens.worker import formulas
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.tracing import phantom, private, shape_cache
@@ -94,8 +94,8 @@ class Simulation:
         """Whether Python's and NumPy's generators may be seeded, which no other thread must be using."""
         self.recording: Recording | None = None
         self.layers: Layers | None = None
-        self.notes: dict[str, None] = {}
-        """What was assumed outside any recording."""
+        self.notes: dict[str, Line | None] = {}
+        """What was assumed outside any recording, with its line if it has one."""
         self.shows_gpu = False
         """Whether the code is told that it runs on CUDA. If not, the host's memory is the target's."""
         self.asked_for_gpu = False
@@ -159,6 +159,9 @@ class Simulation:
             table.clear()
         self.last_choice, self.is_decoding = None, False
         self.set_realism(self.realism)
+
+    def note(self, message: str, line: Line) -> None:
+        self.notes[message] = line
 
     def assume(self, message: str, about_data: bool = False) -> None:
         if self.observation is not None:

@@ -1,0 +1,56 @@
+"""The text of the project's files, for the search, and a note of what was looked for in them."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+
+from floplens.protocol.reads import Reads, Stamp, stamp
+from floplens.source import project, text
+from floplens.worker.machine.files import disk
+from floplens.worker.scenario.context import Context
+
+MAX_CODE_BYTES = 2**19
+MAX_CONFIG_BYTES = 2**15
+
+
+class ProjectTexts:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._stamps: dict[str, Stamp] = {}
+        self._found: dict[str, dict[str, str]] = {}
+        self.limit = ""
+        """The one that the listing hit, if any."""
+
+    @cached_property
+    def _texts(self) -> dict[str, tuple[str, str]]:
+        """Each also in lower case."""
+        channel, texts = self._context.runtime.channel, {}
+        if project.is_installed(self._context.home.path):
+            return {}
+        channel.send("listing")
+        answer = channel.requests.get()
+        self.limit = answer["limit"]
+        with disk.aside():
+            for path in answer["files"]:
+                with suppress(OSError, SyntaxError):
+                    if os.path.getsize(path) < (
+                        MAX_CODE_BYTES if path.endswith((".py", ".md")) else MAX_CONFIG_BYTES
+                    ):
+                        self._stamps[path] = stamp(path)
+                        source = text.read(path, self._context.buffers)
+                        texts[path] = source, source.lower()
+        return texts
+
+    def mentioning(self, word: str) -> dict[str, str]:
+        """By path, the nearest first. Letter case does not matter."""
+        word = word.lower()
+        if word not in self._found:
+            self._found[word] = {
+                path: source for path, (source, lower) in self._texts.items() if word in lower
+            }
+        return self._found[word]
+
+    @property
+    def reads(self) -> Reads:
+        files = {path: self._stamps[path] for found in self._found.values() for path in found}
+        return Reads(files, list(self._found))
