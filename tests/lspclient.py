@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import os
 import queue
 import subprocess
 import sys
 import threading
 import time
 
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
 CAPABILITIES = {
     "textDocument": {"codeLens": {}, "inlayHint": {}, "hover": {"contentFormat": ["markdown"]}},
     "workspace": {"codeLens": {"refreshSupport": True}, "inlayHint": {"refreshSupport": True}},
@@ -28,6 +29,7 @@ class Editor:
     def __init__(self, folder, command=(sys.executable, "-m", "floplens", "serve")):
         self.diagnostics = {}
         self.statuses = []
+        self.progress = []
         self.numbers = itertools.count(2)
         self._replies = queue.Queue()
         self._writing = threading.Lock()
@@ -49,6 +51,9 @@ class Editor:
     def configure(self, **settings):
         self.tell("workspace/didChangeConfiguration", settings={"floplens": settings})
 
+    def file_changed(self, path):
+        self.tell("workspace/didChangeWatchedFiles", changes=[{"uri": path.as_uri(), "type": 2}])
+
     def counts_started(self):
         self.ask("floplens/targets", wait=True)  # all that was sent before it has then been handled
         return sum(status["busy"] for status in self.statuses)
@@ -58,6 +63,10 @@ class Editor:
         reply = self._replies.get(timeout=PATIENCE_S)
         assert "error" not in reply, reply
         return reply.get("result")
+
+    def start(self, method, **params):
+        """A request whose answer nobody waits for."""
+        self._send({"id": "unheard", "method": method, "params": params})
 
     def tell(self, method, **params):
         self._send({"method": method, "params": params})
@@ -80,7 +89,10 @@ class Editor:
     def _receive(self, message):
         method, params = message.get("method"), message.get("params")
         if method is None:
-            self._replies.put(message)
+            if message["id"] != "unheard":
+                self._replies.put(message)
+        elif method == "floplens/progress":
+            self.progress.append(params)
         elif method == "textDocument/publishDiagnostics":
             self.diagnostics[params["uri"]] = params["diagnostics"]
         elif method == "floplens/status":
@@ -93,7 +105,7 @@ class Buffer:
     """An open file. Its lines are named by a piece of their text."""
 
     def __init__(self, editor, path):
-        self.editor, self.uri = editor, path.as_uri()
+        self.editor, self.path, self.uri = editor, path, path.as_uri()
         self.document = {"uri": self.uri}
         self.text = path.read_text(encoding="utf-8")
         opened = {**self.document, "languageId": "python", "version": 1, "text": self.text}
@@ -107,6 +119,26 @@ class Buffer:
         self.text = text
         document = {**self.document, "version": next(self.editor.numbers)}
         self.editor.tell("textDocument/didChange", textDocument=document, contentChanges=[{"text": text}])
+
+    def save(self):
+        self.path.write_text(self.text, encoding="utf-8")
+        self.editor.tell("textDocument/didSave", textDocument=self.document)
+
+    def close(self):
+        self.editor.tell("textDocument/didClose", textDocument=self.document)
+
+    def settled(self):
+        """Its lenses, once they are up to date."""
+
+        def current():
+            titles = [lens["command"]["title"] for lens in self.ask("codeLens") if lens.get("command")]
+            is_due = any(word in title for title in titles for word in ("stale", "Count"))
+            return not is_due and not self.editor.statuses[-1]["busy"] and titles
+
+        return until(current)
+
+    def counted(self, words="FLOPs", piece="class Net"):
+        return until(lambda: words in (lens := self.lens(piece)) and "stale" not in lens and lens)
 
     def line(self, piece):
         return next(number for number, line in enumerate(self.text.split("\n")) if piece in line)

@@ -60,3 +60,10 @@ def test_every_sample_runs(session, sample, train):
     report = session.profile(sample, train=train).to_dict()
     assert {cls["status"] for cls in report["classes"]} == {"ok"}
     assert all(model["total"]["macs"] > 0 and not model["uncounted"] for model in report["models"])
+
+
+def test_a_repeated_model_counts_each_side_by_side(write, capsys):
+    models = ["--model", "nn.Linear(8, 100)", "--model", "nn.Linear(8, 300)"]
+    assert main(["profile", str(write("\n")), *models, "--input", "2x8"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[1:4] for row in rows] == [["100)", "2×8", "900"], ["300)", "2×8", "2.70K"]]

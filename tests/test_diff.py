@@ -98,6 +98,72 @@ def test_a_new_file_has_nothing_to_grow_from(diff, write):
     assert "It is new" in diff("--budget", "flops=+1%", source=write(NET, "other.py"))
 
 
+@pytest.mark.parametrize("how", ["renamed", "moved", "renamed and moved", "wrapped"])
+def test_a_model_under_a_new_name_is_held_to_its_budget(diff, write, tmp_path, how):
+    source = NET.replace("Net(10)", "Net(100)")
+    if "moved" in how:
+        (tmp_path / "model.py").unlink()
+    if "renamed" in how:
+        source = source.replace("Net", "Classifier")
+    if how == "wrapped":
+        wrapper = """
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nets = nn.ModuleList([Net(10), Net(10)])
+
+        def forward(self, x):
+            return self.nets[0](x) + self.nets[1](x)
+
+    if __name__"""
+        source = NET.replace("Net(10)(", "Twice()(").replace("\n    if __name__", wrapper)
+    path = write(source, "nets/other.py" if "moved" in how else "model.py")
+    model = diff("--json", "--budget", "macs=+5%", status=1, source=path)
+    assert model["before"]["macs"] == macs() and "is over the budget" in model["breaches"][0]
+
+
+@pytest.mark.parametrize("name", ["sizes.yaml", "SIZES.YML", "sizes.conf"])
+def test_a_configuration_of_any_name_is_compared_as_it_was(diff, write, commit, name):
+    write(f"import yaml\nWIDTH = yaml.safe_load(open({name!r}))['width']", "sizes.py")
+    write("width: 16", name)
+    commit()
+    write("width: 64", name)
+    assert figures(diff("--json", "--budget", "macs=+5%", status=1)) == (macs(), macs(width=64))
+
+
+def test_a_change_that_the_counts_cannot_see_fails_the_budget(diff, write, commit, tmp_path):
+    write(f"import json\nWIDTH = json.load(open({str(tmp_path / 'sizes.json')!r}))['width']", "sizes.py")
+    write("classes: 10\nepochs: 3", "job.yaml")
+    commit()
+    write("classes: 10\nepochs: 30", "job.yaml")
+    diff("--budget", "macs=+5%")
+    write("classes: 40\nepochs: 3", "job.yaml")
+    assert "job.yaml changes classes" in diff("--budget", "params=1M", status=1)
+    write('{"width": 64}', "sizes.json")
+    assert "reads sizes.json as it is now" in diff("--budget", "macs=+5%", status=1)
+
+
+def test_operators_without_a_formula_fail_a_budget_on_work(diff, write):
+    operator = """
+    @torch.library.custom_op("budget::mix", mutates_args=())
+    def mix(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    mix.register_fake(lambda x: torch.empty_like(x))
+    """
+    write(operator + NET.replace("self.body(x)", "mix(self.body(x))"))
+    for budget in ("flops=+5%", "macs=1G", "time=1s"):
+        assert "There is no formula for budget" in diff("--budget", budget, status=1)
+    diff("--budget", "params=+0%")
+
+
+def test_each_of_several_models_is_compared(diff, write):
+    write('{"width": 32}', "sizes.json")
+    shown = diff("--model", "Net(1000)", "--model", "Net(3)", "--budget", "macs=+50%", status=1)
+    large, small = shown.split("### `Net(3)`")
+    assert "### `Net(1000)`" in large and "Over budget" not in large and "Over budget" in small
+
+
 def test_saved_reports(diff, write, session, tmp_path):
     def save(name, **options):
         return write(json.dumps(session.profile(tmp_path / "model.py", **options).to_dict()), name)

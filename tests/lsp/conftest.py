@@ -21,5 +21,5 @@ def show(editor, write):
 
     yield open_file
     for buffer in buffers:
-        editor.tell("textDocument/didClose", textDocument=buffer.document)
+        buffer.close()
     editor.configure()

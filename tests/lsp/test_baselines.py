@@ -57,3 +57,14 @@ def test_advice_is_a_diagnostic_that_a_setting_removes(show, editor):
     )
     editor.configure(advice={"unused-parameters": False})
     until(lambda: not buffer.diagnostics())
+
+
+def test_a_baseline_that_does_not_exist_says_so(show, editor, commit):
+    buffer = show(NET)
+    commit()
+    editor.configure(baseline="mian")
+    buffer.counted("no baseline mian")
+    assert "has no revision mian" in buffer.request("view")["baseline"]["obstacle"]
+    until(lambda: "has no revision mian" in (editor.statuses[-1]["problem"] or ""))
+    editor.configure()
+    until(lambda: "no baseline" not in buffer.lens("class Net") and not editor.statuses[-1]["problem"])

@@ -35,13 +35,11 @@ NET = """
 GUESSED = NET.replace("# floplens: Net()(torch.randn(10, 20))", "")
 
 
-def counted(buffer, words="FLOPs", piece="class Net"):
-    return until(lambda: words in (lens := buffer.lens(piece)) and "stale" not in lens and lens)
-
-
 def test_classes_layers_and_lines_get_their_figures(show):
     buffer = show(NET)
-    assert counted(buffer).startswith("▶ Profile this module | 25.0K params | 502 KFLOPs | 250 KMACs | peak ")
+    assert buffer.counted().startswith(
+        "▶ Profile this module | 25.0K params | 502 KFLOPs | 250 KMACs | peak "
+    )
     assert buffer.lens("class Net").endswith(" | 10×20")
     assert "all 2, 80% of Net | 10×100 (from Net)" in buffer.lens("class Block")
     assert buffer.lens("self.mix =").startswith("20.0K params | 400 KFLOPs | out 8.00 KiB | ~")
@@ -54,7 +52,7 @@ def test_classes_layers_and_lines_get_their_figures(show):
 
 def test_figures_follow_the_buffer_and_outlast_a_syntax_error(show):
     buffer = show(NET)
-    counted(buffer)
+    buffer.counted()
     buffer.type("100, 30", "100, 50")
     assert "stale" in buffer.hint("return self.head") or "10×50" in buffer.hint("return self.head")
     until(lambda: "10×50" in buffer.hint("return self.head"))
@@ -65,7 +63,7 @@ def test_figures_follow_the_buffer_and_outlast_a_syntax_error(show):
 
 def test_a_comment_moves_the_figures_without_a_new_trace(show, editor):
     buffer = show(NET)
-    counted(buffer)
+    buffer.counted()
     before = editor.counts_started()
     buffer.type("class Block", "# A remark 🙂\n\n\nclass Block")
     buffer.type("self.head(hidden)", "self.head(hidden)  # 🙂")
@@ -78,7 +76,7 @@ def test_a_comment_moves_the_figures_without_a_new_trace(show, editor):
 def test_an_unsaved_import_counts(show):
     sizes = show("WIDTH = 30", "sizes.py")
     buffer = show("\n    from sizes import WIDTH" + NET.replace("100, 30", "100, WIDTH"))
-    counted(buffer)
+    buffer.counted()
     sizes.type("30", "77")
     until(lambda: "10×77" in buffer.hint("return self.head"))
 
@@ -100,23 +98,27 @@ def test_a_shape_error_has_its_origins_and_a_quick_fix(show):
     buffer.type(
         line[edit["range"]["start"]["character"] : edit["range"]["end"]["character"]], edit["newText"]
     )
-    counted(buffer, "502 KFLOPs")
+    buffer.counted("502 KFLOPs")
     until(lambda: not buffer.diagnostics())
 
 
-def test_a_guess_is_kept_so_that_a_mistake_shows(show):
+def test_a_guess_is_kept_only_where_no_other_input_works(show):
     buffer = show(GUESSED)
-    assert counted(buffer).endswith("1×20 (guessed)")
+    assert buffer.counted().endswith("1×20 (guessed)")
     buffer.type("Linear(20,", "Linear(21,")
+    buffer.counted("1×21 (guessed)")
+    buffer.type("Linear(100, 30", "Linear(99, 30")
     (diagnostic,) = until(buffer.diagnostics)
-    assert "expects 21 features, but got 20" in diagnostic["message"]
-    assert buffer.request("setScenario", name="Net") == {"error": None}
-    counted(buffer, "1×21 (guessed)")
+    assert "expects 99 features, but got 100" in diagnostic["message"]
+    buffer.type("Linear(21,", "Linear(22,")
+    assert "expects 99 features" in until(
+        lambda: "No figures yet" in (lens := buffer.lens("class Net")) and lens
+    )
 
 
 def test_the_failure_of_a_first_guess_is_no_diagnostic(show):
     buffer = show(GUESSED.replace("hidden = ", "assert x.sum(9)\n            hidden = "))
-    assert "Give it a scenario" in counted(buffer, "No figures yet")
+    assert "Give it a scenario" in buffer.counted("No figures yet")
     assert buffer.diagnostics() == []
     assert buffer.request("scenarios", name="Net")["comment"]["text"].startswith(
         "# floplens: Net()(torch.randn("
@@ -125,21 +127,25 @@ def test_the_failure_of_a_first_guess_is_no_diagnostic(show):
 
 def test_a_typed_shape_applies_and_can_be_written_down(show):
     buffer = show(GUESSED)
-    counted(buffer)
+    buffer.counted()
     assert "shape" in buffer.request("setScenario", name="Net", input="7 by 20")["error"]
     buffer.request("setScenario", name="Net", input="7x20")
-    counted(buffer, "| 7×20")
+    buffer.counted("| 7×20")
     comment = buffer.request("scenarios", name="Net")["comment"]
-    assert comment == {"line": buffer.line("class Net"), "text": "# floplens: Net()(torch.randn(7, 20))\n"}
+    assert comment == {
+        "line": buffer.line("class Net"),
+        "replaces": 0,
+        "text": "# floplens: Net()(torch.randn(7, 20))\n",
+    }
     buffer.type("class Net", comment["text"].replace("7", "8") + "class Net")
-    counted(buffer, "| 8×20")
+    buffer.counted("| 8×20")
 
 
 def test_a_factory_is_traced_when_its_lens_is_shown(show):
     buffer = show(GUESSED + "\n    def first(): return Net()\n    def second(): return Net().half().float()")
-    counted(buffer)
+    buffer.counted()
     assert [model["name"] for model in buffer.request("view")["models"]] == ["Net"]
-    assert "25.0K params" in counted(buffer, piece="def second")
+    assert "25.0K params" in buffer.counted(piece="def second")
 
 
 def test_mistakes_in_comments_and_settings_have_their_places(show, editor, write):
@@ -152,9 +158,9 @@ def test_mistakes_in_comments_and_settings_have_their_places(show, editor, write
 
 def test_one_switch_makes_every_figure_a_training_steps(show, editor):
     buffer = show(NET)
-    counted(buffer)
+    buffer.counted()
     editor.configure(train=True, target="t4")
-    assert f"{10 * (2 * 2000 + 3 * 23_000) // 1000} KMACs" in counted(buffer, "fits (up to batch ")
+    assert f"{10 * (2 * 2000 + 3 * 23_000) // 1000} KMACs" in buffer.counted("fits (up to batch ")
     assert "for backward" in buffer.hover("return self.act")
     assert len(buffer.request("remedies", name="Net")["remedies"]) == 4
     assert buffer.request("sweep", name="Net", axis="batch")["points"][0]["value"] == 1
@@ -164,13 +170,13 @@ def test_one_switch_makes_every_figure_a_training_steps(show, editor):
 def test_settings_say_when_code_may_run(show, editor, tmp_path):
     editor.configure(countOn="save")
     buffer = show(NET)
-    counted(buffer)
+    buffer.counted()
     before = editor.counts_started()
     buffer.type("100, 30", "100, 50")
     assert "(stale)" in buffer.lens("class Net") and editor.counts_started() == before
     (tmp_path / "model.py").write_text(buffer.text)
     editor.tell("textDocument/didSave", textDocument=buffer.document)
-    counted(buffer, "542 KFLOPs")
+    buffer.counted("542 KFLOPs")
     editor.configure(exclude=["**/model.py"])
     assert buffer.ask("codeLens") == []
 
@@ -183,16 +189,16 @@ def test_a_file_outside_the_workspace_waits_for_a_command(write, tmp_path):
         assert buffer.lens("class Net").endswith("Count (runs this file's definitions)")
         assert editor.counts_started() == 0
         buffer.request("count")
-        counted(buffer)
+        buffer.counted()
     finally:
         editor.close()
 
 
 def test_an_installed_file_can_be_edited_though_its_package_registers_it(show):
     buffer = show(Path(torchvision.models.resnet.__file__))
-    counted(buffer, "1.81 GMACs", "class ResNet")
+    buffer.counted("1.81 GMACs", "class ResNet")
     buffer.type("class ResNet(", "# floplens: resnet50()(torch.randn(1, 3, 224, 224))\nclass ResNet(")
-    counted(buffer, "4.09 GMACs", "class ResNet(")
+    buffer.counted("4.09 GMACs", "class ResNet(")
     buffer.type("num_classes: int = 1000", "num_classes: int = 10")
     until(lambda: buffer.hint("x = self.fc(x)").startswith("1×10 ·"))
 
@@ -202,7 +208,7 @@ def test_the_users_words_stay_text(show):
     buffer = show(
         NET.replace("self.head = ", f"self.add_module({name!r}, nn.Linear(2, 2))\n            self.head = ")
     )
-    counted(buffer)
+    buffer.counted()
     assert r"\[a\]\(command\:x\) \<b\>" in buffer.hover("add_module")
     buffer.type("hidden = ", f"raise ValueError({name!r})\n        hidden = ")
     assert "$(" not in until(lambda: "Fails" in (lens := buffer.lens("class Net")) and lens)
@@ -221,14 +227,14 @@ def test_half_finished_edits_never_show_old_figures_as_current(show):
         buffer.set(text)
         hint = buffer.hint("return self.head")
         assert hint.startswith(f"10×{width}") or "stale" in hint or not hint
-    counted(buffer, f"{2 * 10 * (2000 + 20_000 + 7000) // 1000 + 2} KFLOPs")
+    buffer.counted(f"{2 * 10 * (2000 + 20_000 + 7000) // 1000 + 2} KFLOPs")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks in /proc")
 def test_the_daemon_never_imports_torch_and_leaves_no_process(write, tmp_path):
     editor = Editor(tmp_path)
     try:
-        counted(Buffer(editor, write(NET)))
+        Buffer(editor, write(NET)).counted()
         assert "libtorch" not in Path(f"/proc/{editor.server.pid}/maps").read_text()
         children = subprocess.run(["pgrep", "-P", str(editor.server.pid)], capture_output=True, check=True)
     finally:
@@ -238,6 +244,6 @@ def test_the_daemon_never_imports_torch_and_leaves_no_process(write, tmp_path):
 
 def test_a_layer_that_a_failure_cut_short_says_so(show):
     buffer = show(NET.replace("self.act(self.mix(x))", "self.mix(x).view(7)"))
-    counted(buffer, "Fails")
+    buffer.counted("Fails")
     assert buffer.lens("self.mix =").endswith("all 2 | work up to the failure")
     assert "failure" not in buffer.lens("self.stem =")

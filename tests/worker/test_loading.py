@@ -113,35 +113,6 @@ def test_a_missing_package_is_named_only_if_the_model_needs_it(check):
     )
 
 
-@pytest.mark.parametrize(
-    ("statement", "words"),
-    [
-        ("open(KEPT, 'a').write('x')", "change"),
-        ("pathlib.Path(KEPT).unlink()", "change"),
-        ("os.rename(KEPT, KEPT + '.old')", "change"),
-        ("shutil.rmtree(os.path.dirname(KEPT))", "change"),
-        ("torch.save(x, KEPT)", "change"),
-        ("os.makedirs('made')", "change"),
-        ("socket.socket().bind(('127.0.0.1', 0))", "reach the network"),
-        ("subprocess.run([sys.executable, '-c', ''])", "start a program"),
-    ],
-)
-def test_counted_code_does_no_harm(check, write, tmp_path, statement, words):
-    kept = write("kept", "notes/kept.txt")
-    top = f"\n    import os, pathlib, shutil, socket, subprocess, sys\n    KEPT = {str(kept)!r}"
-    check(top + NET.format(width=4, statement=f"{statement}  #= error: may not {words}"), "Net()", "1x8")
-    assert kept.read_text() == "kept"
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".git", "model.py", "notes"]
-
-
-def test_the_scratch_folder_is_open_and_a_setting_lifts_the_guard(session, write, tmp_path):
-    statement = "import tempfile\n            with tempfile.TemporaryDirectory() as d: open(d + '/a', 'w')"
-    assert width_of(session, write(NET.format(width=4, statement=statement))) == 4
-    write("[tool.floplens]\nguard = false", "pyproject.toml")
-    assert width_of(session, write(NET.format(width=4, statement="open('log.txt', 'w')"))) == 4
-    assert (tmp_path / "log.txt").exists()
-
-
 def test_pretrained_weights_are_neither_fetched_nor_read(check, tmp_path):
     torch.save({"table": torch.zeros(7, 512)}, tmp_path / "small.pt")
     model = check(

@@ -157,6 +157,8 @@ class Reader:
             effects.changes.add(root)
         elif verb in _WRITING:
             effects.writes = effects.is_doubtful = True
+        elif name.endswith("random.seed"):
+            effects.changes.add(root)
         elif REPORTING.match(verb):
             return
         elif sources:

@@ -93,14 +93,16 @@ def home_of(path: str, workspace: str | None = None, relative_levels: int = 0) -
         base = next((f for f in _library_folders() if is_within(path, f)), str(_package_parent(Path(path))))
         base = path[: len(base.rstrip(os.sep))]
         return Home(path, module_name(path, base), os.path.dirname(path), [], [])
-    root = workspace if workspace and is_within(path, workspace) else project_root(path)
     parents = Path(path).parents
+    top = workspace if workspace and is_within(path, workspace) else project_root(path)
+    between = [str(folder) for folder in parents if is_within(str(folder), top)]
+    # A workspace may hold several repositories.
+    root = next((folder for folder in between if os.path.isdir(os.path.join(folder, ".git"))), top)
     parent = _package_parent(Path(path))
     if relative_levels and parent in list(parents)[: min(relative_levels, len(parents) - 1)]:
         parent = _package_parent(parents[min(relative_levels, len(parents) - 1) - 1])
-    between = [str(folder) for folder in parents if is_within(str(folder), root)]
     first = [str(parent), root, *filter(os.path.isdir, [os.path.join(root, "src")])]
-    last = [folder for folder in between if folder not in first]
+    last = [folder for folder in (*between, top) if folder not in first]
     return Home(path, module_name(path, str(parent)), root, list(dict.fromkeys(first)), last)
 
 

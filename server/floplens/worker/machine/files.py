@@ -185,7 +185,7 @@ def by_mode(mode: str = "r", *args: Any, **kwargs: Any) -> int:
 
 
 def by_flags(flags: int = 0, *args: Any, **kwargs: Any) -> int:
-    return REPLACE if flags & os.O_TRUNC else CHANGE if flags & WRITING else READ
+    return REPLACE if flags & os.O_TRUNC and flags & os.O_CREAT else CHANGE if flags & WRITING else READ
 
 
 def by_sharing(shared: bool = False, *args: Any, **kwargs: Any) -> int:

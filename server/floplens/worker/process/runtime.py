@@ -116,7 +116,8 @@ class Runtime:
         disk.start(self.guard.scratch, beside)
         disk.is_protected, self.guard.active = guarded, guarded and self.counting
         if self.guard.active:
-            landlock.allow_changes_only_in([self.channel.scratch, "/dev"])
+            with disk.aside():
+                landlock.allow_changes_only_in([self.channel.scratch, "/dev"])
 
     def start_clock(self, seconds: float) -> None:
         """When it runs out, the stack goes to the crash file and the process ends, whatever it is doing."""
