@@ -19,7 +19,8 @@ def test_its_scenarios_and_settings_give_the_same_models(session):
     report = session.profile(FOLDER / "model.py", train=True).to_dict()
     assert fields(SAVED) <= fields(report)
     for then, now in zip(SAVED["models"], report["models"], strict=True):
-        assert all(now[name] == then[name] for name in ("name", "scenario", "target", "precision"))
+        assert all(now[name] == then[name] for name in ("name", "target", "precision"))
+        assert then["scenario"].items() <= now["scenario"].items()
         assert all(now["total"][name] == then["total"][name] for name in ("trainable_params", "macs"))
 
 

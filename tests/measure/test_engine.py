@@ -65,7 +65,8 @@ def test_nothing_of_one_run_reaches_the_next(bench):
     after = failure_of(bench, (END, state.format("torch.__dict__.pop('last')()")))
     assert after.message == "ValueError: (torch.float32, 'torch.nn.functional', None)"
     failure_of(bench, (END, "nn.functional.relu = lambda x: x; raise ValueError"))
-    assert bench.engine.pid is None
+    after = failure_of(bench, (END, state.format(0)))
+    assert after.message == "ValueError: (torch.float32, 'torch.nn.functional', 0)"
 
 
 def test_a_module_that_cannot_run_twice_gets_a_fresh_process(bench):

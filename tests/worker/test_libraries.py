@@ -157,18 +157,18 @@ def test_an_exported_program_counts(count):
 def test_jagged_sequences_attend_only_within_themselves(count, train, precision, target):
     if torch.__version__ < "2.6":
         pytest.skip("jagged tensors are a prototype in this torch")
-    body = """x = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 1000, 4000], device=x.device))
+    body = """x = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 200, 800], device=x.device))
                 q = self.fc(x).unflatten(-1, (4, 64)).transpose(1, 2)
                 return F.scaled_dot_product_attention(q, q, q).transpose(1, 2).values()"""
     model = count(
         net(body, "self.fc = nn.Linear(256, 256)"),
-        "4000x256",
+        "800x256",
         train=train,
         precision=precision,
         target=target,
     )
     assert model["assumptions"] == []
-    linear, attention = 4000 * 256 * 256, 2 * 256 * (1000**2 + 3000**2)
+    linear, attention = 800 * 256 * 256, 2 * 256 * (200**2 + 600**2)
     assert model["total"]["macs"] == (2 * linear + 3 * attention if train else linear + attention)
 
 

@@ -99,10 +99,12 @@ LANGUAGE_MODEL = """
 """
 
 
-def test_labels_are_added_to_a_guessed_input_only(check):
+def test_labels_are_added_unless_the_arguments_are_given(check):
     assert "labels=" in check(LANGUAGE_MODEL, train=True)["scenario"]["input"]
     assert "labels=" not in check(LANGUAGE_MODEL)["scenario"]["input"]
-    assert "labels=" not in check(LANGUAGE_MODEL, "Net", "1x64", train=True)["scenario"]["input"]
+    assert check(LANGUAGE_MODEL, "Net", "3x64", train=True)["scenario"]["input_shapes"] == [[3, 64], [3, 64]]
+    given = "torch.randint(9, (1, 64))"
+    assert check(LANGUAGE_MODEL, "Net", given, train=True)["scenario"]["input"] == given
 
 
 def test_batch_norm_gets_a_second_guessed_sample_to_train_on(check):

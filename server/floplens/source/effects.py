@@ -158,7 +158,7 @@ class Reader:
         elif verb in _WRITING:
             effects.writes = effects.is_doubtful = True
         elif name.endswith("random.seed"):
-            effects.changes.add(root)
+            effects.binds.add(root)  # so that it runs when the generator is first needed
         elif REPORTING.match(verb):
             return
         elif sources:

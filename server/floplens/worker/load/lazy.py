@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from floplens.protocol.trace import Line
 from floplens.source.statements import Statement, imported_by
@@ -44,6 +44,14 @@ class Surroundings(NamedTuple):
 def _exported(module: ModuleType, name: str) -> Any:
     public = not name.startswith("_") or name in getattr(module, "__all__", ())
     return getattr(module, name, _ABSENT) if public else _ABSENT
+
+
+def _let_go_of_frames(value: object) -> None:
+    """A statement may run inside `forward`, whose tensors an exception that it keeps would keep alive."""
+    seen = set()
+    while issubclass(type(value), BaseException) and id(value) not in seen:
+        seen.add(id(value))
+        value = cast(BaseException, value).with_traceback(None).__context__
 
 
 class _Builtins(dict[str, Any]):
@@ -288,6 +296,8 @@ class LazyModule:
                                 namespace[name] = value  # it may look for it among `globals()`
                     self._execute(statement)
                     result = {name: namespace[name] for name in statement.binds if name in namespace}
+                    for value in result.values():
+                        _let_go_of_frames(value)
             except (Exception, SystemExit) as error:
                 result = error
             finally:
