@@ -7,7 +7,19 @@ const LIBRARIES = {
   oldest: ["torch==2.4.*", "torchvision==0.19.*", "transformers<5", "pygls==2.1.1", "rich==13.0.0"],
   newest: ["--upgrade", "torch", "torchvision", "transformers", "pygls", "rich"],
 };
-const FOR_TESTS = ["timm", "einops", "hypothesis", "markdown-it-py", "psutil", "pytest", "pytest-xdist"];
+const FOR_TESTS = [
+  "timm",
+  "einops",
+  "peft",
+  "h5py",
+  "lmdb",
+  "pyarrow",
+  "hypothesis",
+  "markdown-it-py",
+  "psutil",
+  "pytest",
+  "pytest-xdist",
+];
 
 const [name, interpreter, ...forPytest] = process.argv.slice(2);
 if (!Object.hasOwn(LIBRARIES, name) || !interpreter) {

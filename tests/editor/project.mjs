@@ -6,7 +6,8 @@ import path from "node:path";
 import { python, root } from "../../scripts/setup.mjs";
 
 /** What the .vsix has to bring itself, or do without. */
-const NOT_THE_USERS = /floplens|^(pygls|lsprotocol|c?attrs?|rich|msgpack|tomli|exceptiongroup)\b/;
+const NOT_THE_USERS =
+  /floplens|^(pygls|lsprotocol|c?attrs?|rich|msgpack|tomli|exceptiongroup|pathspec|platformdirs)\b/;
 
 const packagesOf = (interpreter) =>
   execFileSync(interpreter, ["-c", "import sysconfig; print(sysconfig.get_path('purelib'))"], {

@@ -8,10 +8,10 @@ import { python, root } from "./paths";
 
 const IN_PYTHON = `
 import json
-from floplens.advice import KINDS
-from floplens.options import OPTIMIZERS, PRECISIONS
+from floplens.config.options import ADVICE, OPTIMIZERS
+from floplens.source.scenario import PRECISIONS
 from floplens.version import OLDEST_PYTHON, OLDEST_TORCH, __version__
-print(json.dumps([__version__, "%d.%d" % OLDEST_PYTHON, "%d.%d" % OLDEST_TORCH, ["", *PRECISIONS], OPTIMIZERS, KINDS]))
+print(json.dumps([__version__, "%d.%d" % OLDEST_PYTHON, "%d.%d" % OLDEST_TORCH, ["", *PRECISIONS], OPTIMIZERS, ADVICE]))
 `;
 
 test("the extension and the server agree on versions and choices", () => {

@@ -155,3 +155,9 @@ test.each([
   };
   expect(costliestLines(view).map(({ place }) => place.line)).toEqual(marked);
 });
+
+test("a layer that the server has folded stands for all its members", () => {
+  const [root, experts] = layers(["", 640, 64, 1], ["0", 640, 64, 1]) as [Layer, Layer];
+  const tree = buildTree([root, { ...experts, folded: { siblings: 8, members: 64 } }], true);
+  expect(tree?.nodes[1]).toMatchObject({ repeat: 8, count: 64, cost: { flops: 640 } });
+});

@@ -5,7 +5,7 @@ import { python } from "./paths";
 
 const IN_PYTHON = `
 import json, sys
-from floplens.units import count, duration, quantity, share, size
+from floplens.render.units import count, duration, quantity, share, size
 rows = [[count(v), quantity(v, "MACs"), size(v), duration(v / 1e9), share(v, 40000)] for v in json.load(sys.stdin)]
 print(json.dumps(rows))
 `;

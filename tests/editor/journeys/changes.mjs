@@ -69,4 +69,20 @@ export function changes(world) {
     const saved = () => JSON.parse(fs.readFileSync(project.file("Net.floplens.json"), "utf8"));
     await expect.poll(() => saved().models[0].total.macs).toBe(BATCH * weights());
   });
+
+  test("Export takes the panel's model, wherever the cursor is", async () => {
+    const { editor, project } = world;
+    await editor.openAt(project.file("factories.py"), "class Projection");
+    await expect.poll(() => editor.lens("def wide")).toContain("700 params");
+    await editor.showPanel();
+    await editor.panel.getByLabel("Model").selectOption("wide");
+    await editor.panel.getByLabel("Totals").getByText("700").first().waitFor();
+    await editor.command("FlopLens: Export…");
+    await editor.pick("JSON");
+    await editor.quickInput.getByRole("button", { name: "OK" }).waitFor();
+    await expect
+      .poll(() => editor.quickInput.locator("input").last().inputValue())
+      .toContain("wide.floplens");
+    await editor.press("Escape");
+  });
 }

@@ -31,6 +31,27 @@ export function scenarios(world) {
     await expect.poll(lens).toMatch(/1×3×224×224(?!.*guessed)/);
   });
 
+  test("a found scenario links to its line, and the constructor can be typed and written down", async () => {
+    const { editor, project } = world;
+    const lens = () => editor.lens("class Sized");
+    const comments = async () => (await editor.read("code")).filter((line) => line.startsWith("# floplens"));
+    await editor.open(project.file("sized.py"));
+    await expect.poll(lens).toMatch(/400 params.*from fit\.py:4/);
+    await editor.clickLens("from fit.py", editor.tabs.filter({ hasText: "fit.py" }));
+    await expect.poll(() => editor.read("cursor")).toBe("model = Sized(width=40)");
+
+    await editor.open(project.file("sized.py"));
+    for (const width of [7, 9]) {
+      await choose("5×10", "Type the constructor");
+      await editor.quickInput.getByText("to confirm").waitFor();
+      await editor.answer(`Sized(${width})`);
+      await expect.poll(lens).toMatch(new RegExp(`${10 * width} params(?!.*stale)`));
+      await choose("5×10", "Write as a comment");
+      await expect.poll(comments).toEqual([`# floplens: Sized(${width})(torch.randn(5, 10))`]);
+    }
+    await choose("5×10", "Search again");
+  });
+
   test("a click on the input offers the author's other scenarios", async () => {
     const { editor, project } = world;
     const lens = () => editor.lens("class Projection");
@@ -40,5 +61,7 @@ export function scenarios(world) {
 
     await choose(/^[\d×]+\s\(guessed\)$/, factory);
     await expect.poll(lens).toContain(`${10 * width} params`);
+    await choose(/^[\d×]+\s\(guessed\)$/, "Search again");
+    await expect.poll(lens).not.toContain(`${10 * width} params`);
   });
 }
