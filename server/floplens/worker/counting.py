@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,7 @@ def warm_up() -> None:
     with modes.simulating(Simulation(_ANY_GPU)) as simulation:
         outcome = retries.count(simulation, make, Options(), Scope(lambda _: False, lambda _: False))
     wire.encode({"trace": outcome.trace})
+    set(sys.modules)  # as each count does, which makes a forked child copy a page for almost every name
 
 
 def _progress(trace: Trace | None) -> int:

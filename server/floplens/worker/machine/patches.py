@@ -114,6 +114,7 @@ TRACING = [
     Patch("torch.nn.init", "constant_ _no_grad_fill_ _no_grad_zero_", initialisers.constant_fill, "Speed"),
     Patch("torch.nn.modules", "Linear.reset_parameters conv._ConvNd.reset_parameters",
           initialisers.skip_reset, "Speed"),
+    Patch("torch.nn.modules", "Linear.__init__", initialisers.build_linear, "Speed"),
     Patch("torch.nn.modules", "batchnorm._NormBase.__init__", initialisers.build_for_real, "Speed"),
     Patch(_OBSERVERS, "HistogramObserver.forward", quantised.skip_calibration,
           "Its search for a range would take 100,000 turns on assumed values"),

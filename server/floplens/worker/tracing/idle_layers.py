@@ -72,8 +72,8 @@ class IdleLayers:
         pairs = list(zip(self.layers.modules, self.records, strict=True))
         registered = {id(module) for module, record in pairs if "<" not in record.path}
         for module, record in pairs:
-            for name, value in vars(module).items() if record.is_users else ():
-                if name not in _OF_EVERY_LAYER and type(value) in _COLLECTIONS and len(value) > 1:
+            for name in sorted(vars(module).keys() - _OF_EVERY_LAYER) if record.is_users else ():
+                if type(value := vars(module)[name]) in _COLLECTIONS and len(value) > 1:
                     for item in value.values() if isinstance(value, dict) else value:
                         if isinstance(item, nn.Module) and id(item) not in registered:
                             yield from self._of_layer("plain-list", item, name)

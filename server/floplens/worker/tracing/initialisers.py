@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from floplens.worker.tracing import phantom, private, replay
+from floplens.worker.tracing import phantom, private, purity, replay
 from floplens.worker.tracing.simulation import EVERYTHING, SMALL, Simulation, current
 from floplens.worker.tracing.storages import KNOWN, ORDINARY, UNKNOWN
 
@@ -101,6 +101,43 @@ def build_for_real(
         original(layer, width, *args, **kwargs)
         simulation.keep([*layer._parameters.values(), *layer._buffers.values()], KNOWN)
     return None
+
+
+def build_linear(
+    original: Callable[..., None], layer: nn.Module, *args: Any, bias: bool = True, **kwargs: Any
+) -> None:
+    """Most of a transformer's layers, and each takes ten trips through torch's Python."""
+    simulation = current.simulation
+    if not (
+        simulation
+        and type(layer) is nn.Linear
+        and len(args) == 2
+        and not kwargs
+        and _INTEGERS.issuperset(map(type, args))
+        and 0 < args[0] < 2**28 > args[1] > 0
+        and _is_quick(simulation)
+        and _builds_as_usual(simulation)
+    ):
+        return original(layer, *args, **kwargs, **({} if bias is True else {"bias": bias}))
+    nn.Module.__init__(layer)
+    vars(layer).update(in_features=args[0], out_features=args[1])
+    dtype, memory = torch.get_default_dtype(), simulation.memory_for_new()
+    with private.without_function_modes():
+        layer._parameters.update(weight=None, bias=None)
+        for name, shape in (("weight", args[::-1]), ("bias", args[1:]))[: 2 if bias else 1]:
+            tensor, untyped = phantom.make(layout := phantom.contiguous(shape, dtype))
+            simulation.allocate(untyped, layout.nbytes, UNKNOWN, memory)
+            with private.ready.without_dispatch_modes:
+                layer._parameters[name] = nn.Parameter(tensor)
+    return None
+
+
+def _builds_as_usual(simulation: Simulation) -> bool:
+    """Libraries replace these for a while, as Accelerate does to build a model without weights."""
+    used = nn.Linear.reset_parameters, nn.Module.register_parameter, nn.Module.__setattr__, torch.empty
+    if used not in simulation.pure_names:
+        simulation.pure_names[used] = "usual" * all(map(purity.is_torchs_own, used))
+    return bool(simulation.pure_names[used]) and not private.parameter_hooks
 
 
 def _is_quick(simulation: Simulation) -> bool:

@@ -40,6 +40,7 @@ pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+parameter_hooks: dict[int, Any] = torch.nn.modules.module._global_parameter_registration_hooks
 NO_TORCH_FUNCTION: object = _C._disabled_torch_function_impl
 HigherOrderOperator: type = torch._ops.HigherOrderOperator
 _is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled

@@ -33,6 +33,10 @@ def _is_torchs_own(value: Any, seen: set[Any]) -> bool:
     return all(_is_torchs_own(callee, seen) for callee in named)
 
 
+def is_torchs_own(value: Any) -> bool:
+    return _is_torchs_own(value, set())
+
+
 def name_if_pure(function: Any) -> str:
     """A name that is the same in every process, or the empty string."""
     if isinstance(function, _COMPILED):

@@ -6,6 +6,7 @@ up the stack stop at the first frame that it has seen before.
 """
 
 from collections.abc import Callable, Collection
+from functools import cache
 from math import prod
 from types import FrameType
 from typing import Any
@@ -145,16 +146,16 @@ class Sites:
         count = len(self.nodes)
         calls, nbytes, clocks = [0] * count, [0] * count, [-1] * count
         shapes: list[Any] = [None] * count
+        size = cache(lambda result: rounded(prod(result[0]) * result[1].itemsize))
         for run in reversed(self.runs):
-            at, parent = run.site.index, run.parent
+            at, parent, clock, result = run.site.index, run.parent, run.clock, run.result
             calls[at] += 1
-            if run.result is not None:
-                shape, dtype = run.result
-                nbytes[at] += rounded(prod(shape) * dtype.itemsize)
-                if run.clock > clocks[at]:
-                    clocks[at], shapes[at] = run.clock, shape
-                if parent is not None and run.clock > parent.clock:
-                    parent.clock, parent.result = run.clock, run.result
+            if result is not None:
+                nbytes[at] += size(result)
+                if clock > clocks[at]:
+                    clocks[at], shapes[at] = clock, result[0]
+                if parent is not None and clock > parent.clock:
+                    parent.clock, parent.result = clock, result
         return [
             Site(
                 node.parent, node.file, node.line, calls[at], shapes[at], nbytes[at], sorted(node.parameters)

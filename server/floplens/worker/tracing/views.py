@@ -24,7 +24,8 @@ def _is_basic(value: Any) -> bool:
 def _view(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
     source, recording = args[0], simulation.recording
     is_dense = type(source) is Tensor and source.layout is strided and not source.is_nested
-    if kwargs or not (is_dense and simulation.replay_key and _is_basic(args[1:]) and private.is_plain()):
+    is_basic = _ENDS.issuperset(map(type, args[1:])) or _is_basic(args[1:])
+    if kwargs or not (is_dense and is_basic and simulation.replay_key and private.is_plain()):
         return replay.call(simulation, function, args, kwargs)
     with private.ready.without_dispatch_modes:
         result = function(*args)
