@@ -38,8 +38,9 @@ def _seconds_with(figures: Figures, found: Sequence[Finding]) -> float:
         for row in finding.rows:
             numbers[row] = len(trace.kernels)
         if finding.instead is not None:
-            if finding.instead != kernels[-1]:
-                kernels.append(finding.instead)
+            instead = finding.instead._replace(repeats=kernels[trace.rows.kernel[finding.rows[0]]].repeats)
+            if instead != kernels[-1]:
+                kernels.append(instead)
             numbers[finding.rows[0]] = len(kernels) - 1
     other = trace._replace(kernels=kernels, rows=trace.rows._replace(kernel=numbers))
     return Figures(other, figures.target).total.forecast_s

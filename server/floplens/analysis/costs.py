@@ -105,19 +105,26 @@ class Figures:
         return timeline.kernel_times(self.trace, self.target)
 
     @cached_property
+    def kernel_runs(self) -> dict[int, int]:
+        """How often each kernel runs."""
+        counts = Counter(self.trace.rows.kernel)
+        return {number: count * self.trace.kernels[number].repeats for number, count in counts.items()}
+
+    @cached_property
     def memory(self) -> Memory:
         return memory_of(self.trace)
 
     @cached_property
     def _kept_bytes(self) -> Counter[int]:
-        return kept_bytes(self.trace)
+        return kept_bytes(self.trace, self.memory.row)
 
     def _vector(self, key: int) -> tuple[float, ...]:
         if key not in self._vectors:
             number, phase = divmod(key, len(PHASES))
             kernel, time, backward = self.trace.kernels[number], self.times[number], phase == BACKWARD
             phases = (kernel.work.flops * backward, sum(time) * backward, sum(time) * (phase == OPTIMIZER))
-            self._vectors[key] = (*kernel.work, int(kernel.kind == "uncounted"), *phases, *time)
+            once = (*kernel.work, int(kernel.kind == "uncounted"), *phases, *time)
+            self._vectors[key] = once if kernel.repeats == 1 else tuple(kernel.repeats * x for x in once)
         return self._vectors[key]
 
     def _sum(self, keys: Counter[int], parameters: Iterable[int]) -> Cost:
@@ -137,7 +144,8 @@ class Figures:
 
     @cached_property
     def total(self) -> Cost:
-        cost = self._with_calls(self._sum(Counter(self._keys), self._parameters([0])), self.trace.calls[:1])
+        own = [call for call in self.trace.calls if call.parent < 0]
+        cost = self._with_calls(self._sum(Counter(self._keys), self._parameters([0])), own)
         return cost._replace(measured_s=self.measurement and self.measurement.total_s)
 
     # Layers
@@ -205,9 +213,9 @@ class Figures:
     @staticmethod
     def _with_calls(cost: Cost, calls: Sequence[Call]) -> Cost:
         return cost._replace(
-            output_bytes=sum(call.output_bytes for call in calls),
-            output_elements=sum(call.output_elements for call in calls),
-            input_bytes=sum(call.input_bytes for call in calls),
+            output_bytes=sum(call.output_bytes * call.repeats for call in calls),
+            output_elements=sum(call.output_elements * call.repeats for call in calls),
+            input_bytes=sum(call.input_bytes * call.repeats for call in calls),
         )
 
     def outermost(self, layers: Iterable[int]) -> list[int]:

@@ -9,12 +9,15 @@ CONTEXT_BYTES = 2**30
 RESERVE = 0.1
 """What the caching allocator holds beyond the live tensors, as a share of the peak."""
 
-Verdict = Literal["fits", "marginal", "does not fit"]
+Verdict = Literal["fits", "fits so far", "marginal", "does not fit"]
 
 
 class Fit(NamedTuple):
     verdict: Verdict
-    """"fits" with both allowances, "marginal" with only the context's, else "does not fit"."""
+    """"fits" with both allowances, "marginal" with only the context's, else "does not fit".
+
+    A dry run "fits so far" where a part of the script that could need more has not been seen.
+    """
     context_bytes: int
     reserve_bytes: int
     capacity_bytes: int

@@ -1,17 +1,20 @@
 """The peak of a run and what it consists of, from its allocations."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from floplens.protocol.trace import (
+    BACKWARD,
+    CACHE,
     DEVICE,
     FORWARD,
     GRADIENT,
     HOST,
     INPUT,
     OPTIMIZER_STATE,
+    OTHER,
     WEIGHT,
     Allocation,
     Trace,
@@ -19,8 +22,8 @@ from floplens.protocol.trace import (
 )
 
 TIMELINE_POINTS = 400
-PARTS = ("weights", "inputs", "gradients", "optimizer", "activations", "temporaries")
-_PART_BY_ROLE = {INPUT: "inputs", GRADIENT: "gradients", OPTIMIZER_STATE: "optimizer", WEIGHT: "weights"}
+PARTS = ("weights", "inputs", "gradients", "optimizer", "cache", "activations", "temporaries")
+_PART_BY_ROLE = {INPUT: "inputs", GRADIENT: "gradients", OPTIMIZER_STATE: "optimizer", WEIGHT: "weights", CACHE: "cache"}
 
 
 class Moment(NamedTuple):
@@ -38,8 +41,10 @@ class Memory(NamedTuple):
     inputs_bytes: int
     gradients_bytes: int
     optimizer_bytes: int
+    cache_bytes: int
     activations_bytes: int
     temporaries_bytes: int
+    row: int
     site: int
     phase: int
     timeline: Sequence[Moment]
@@ -73,28 +78,53 @@ def _is_kept(allocation: Allocation, backward_row: int, rows: int) -> bool:
     return 0 <= allocation.start < backward_row < min(allocation.end, rows)
 
 
-def kept_bytes(trace: Trace) -> Counter[int]:
+def _backward_row(trace: Trace, row: int) -> int:
+    """The start of the backward that the row is in or leads up to, else of the one before it."""
+    phases = trace.rows.phase
+    if row >= len(phases) or BACKWARD not in phases:
+        return len(phases)
+    if phases[row] == FORWARD and BACKWARD in phases[row:]:
+        return phases.index(BACKWARD, row)
+    while phases[row] != BACKWARD and row:
+        row -= 1
+    while row and phases[row - 1] == BACKWARD:
+        row -= 1
+    return row
+
+
+def kept_bytes(trace: Trace, peak_row: int) -> Counter[int]:
     """What each site keeps alive for backward."""
     kept: Counter[int] = Counter()
-    backward_row, sites = trace.forward_rows, trace.rows.site
+    backward_row, sites = _backward_row(trace, peak_row), trace.rows.site
     for allocation, nbytes in _sized(trace, DEVICE) if backward_row < len(sites) else ():
         if _is_kept(allocation, backward_row, len(sites)):
             kept[sites[allocation.start]] += nbytes
     return kept
 
 
-def memory_of(trace: Trace) -> Memory:
+def most_bytes(trace: Trace, memory: int, role: int, rows: Iterable[int] | None = None) -> int:
+    """That allocations of one role take at once, in any row or in any of those."""
+    sized = [(each, nbytes) for each, nbytes in _sized(trace, memory) if each.role == role]
+    live = _live_bytes(sized, len(trace.rows.site) + 1) if sized else []
+    return max(live if rows is None or not live else map(live.__getitem__, rows), default=0)
+
+
+def memory_of(trace: Trace, limit_bytes: int | None = None) -> Memory:
+    """With a limit, it takes for the peak the first row that is over it."""
     sites, phases = trace.rows.site or [-1], trace.rows.phase or [FORWARD]
-    rows, backward_row, sized = len(sites), trace.forward_rows, list(_sized(trace, DEVICE))
+    rows, sized = len(sites), list(_sized(trace, DEVICE))
     live = _live_bytes(sized, rows)
     peak_row = live.index(max(live))
+    if limit_bytes is not None:
+        peak_row = next((row for row, nbytes in enumerate(live) if nbytes > limit_bytes), peak_row)
+    backward_row = _backward_row(trace, peak_row)
 
     parts = dict.fromkeys(PARTS, 0)
     for allocation, nbytes in sized:
         if allocation.start <= peak_row < allocation.end:
             if allocation.role in _PART_BY_ROLE:
                 parts[_PART_BY_ROLE[allocation.role]] += nbytes
-            elif allocation.start < 0:
+            elif allocation.start < 0 and allocation.role == OTHER:
                 parts["weights"] += nbytes
             else:
                 parts["activations" if _is_kept(allocation, backward_row, rows) else "temporaries"] += nbytes
@@ -105,6 +135,7 @@ def memory_of(trace: Trace) -> Memory:
     return Memory(
         peak_bytes=live[peak_row],
         **{f"{part}_bytes": nbytes for part, nbytes in parts.items()},
+        row=peak_row,
         site=sites[peak_row],
         phase=phases[peak_row],
         timeline=[Moment(at, live[at], sites[at], phases[at]) for at in highest],

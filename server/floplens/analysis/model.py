@@ -37,6 +37,8 @@ class Model:
     remedies: Sequence[Trial] = ()
     sweep: Sequence[Trial] = ()
     wanted_advice: Mapping[str, bool] = field(default_factory=dict)
+    fit_of_run: Fit | None = None
+    """If it is one stage of a dry run, whose other stages may need more."""
 
     @property
     def ok(self) -> bool:
@@ -64,4 +66,6 @@ class Model:
 
     @property
     def fit(self) -> Fit | None:
+        if self.fit_of_run is not None:
+            return self.fit_of_run
         return fit(self.figures.memory.peak_bytes, self.target) if self.figures and self.ok else None

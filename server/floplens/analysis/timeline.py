@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from operator import mul
 from typing import NamedTuple
 
 from floplens.hardware import forecast
@@ -73,7 +74,8 @@ def kernel_times(
     if not device.is_gpu:
         return times
     hosts_s = [forecast.host_s(kernel, device) for kernel in trace.kernels]
-    exposure = _play(trace, hosts_s, list(map(sum, times)))
+    repeats = [kernel.repeats for kernel in trace.kernels]
+    exposure = _play(trace, list(map(mul, hosts_s, repeats)), list(map(mul, map(sum, times), repeats)))
 
     def added(time: Time, host_s: float, runs_on: int) -> Time:
         idle_s = exposure.launches * max(host_s - sum(time), 0.0)

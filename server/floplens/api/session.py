@@ -1,9 +1,13 @@
 """Profiles source files from Python, with workers that stay warm from one call to the next."""
 
+from floplens.analysis.runs import Run
+from floplens.config.runs import DEFAULT_TIMEOUT_S, launch_of
+from floplens.pool.runs import DryRun
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 
 from floplens.analysis.model import Model
@@ -17,7 +21,7 @@ from floplens.pool.counts import Count, tracer
 from floplens.pool.engines import Engine, MeasuringFailed
 from floplens.pool.workers import Pool
 from floplens.protocol.results import Failure, Result
-from floplens.source import project, scenario, text
+from floplens.source import commands, project, scenario, text
 from floplens.source.classes import Definition
 from floplens.source.outline import Outline, outline
 from floplens.source.relations import Relations
@@ -151,6 +155,24 @@ class Session:
                 where = settings.device or ("cpu" if settings.target == "cpu" else None)
                 models = [self._measured(read, each, where) if each.ok else each for each in models]
         return Report(models, classes)
+
+    def run(
+        self,
+        argv: Sequence[str | os.PathLike[str]] | str,
+        cwd: str | os.PathLike[str] | None = None,
+        target: str | None = None,
+        gpus: int | None = None,
+        nodes: int | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> Report:
+        words = commands.split(argv) if isinstance(argv, str) else list(map(os.fspath, argv))
+        launch = launch_of(words, os.fspath(cwd or os.getcwd()), gpus, nodes)
+        settings = configuration.apply(configuration.for_file(launch.path), {"target": target, "timeout": timeout_s})
+        with self._lock:
+            hardware = targets.resolve(settings.target, settings.devices, self._engine.calibrate)
+            options = settings.options(hardware.gpu)
+            run = Run(launch, DryRun(launch, options).run(self._pool), options, hardware, settings.advice)
+        return Report([each.model for each in run.stages], run=run)
 
     def _count(
         self,

@@ -25,7 +25,7 @@ def _cost(cost: Cost) -> editor.Cost:
 
 def _main_dtype(figures: Figures) -> str:
     flops: Counter[str] = Counter()
-    for number, count in Counter(figures.trace.rows.kernel).items():
+    for number, count in figures.kernel_runs.items():
         flops[figures.trace.kernels[number].dtype] += count * figures.trace.kernels[number].work.flops
     return max(flops, key=flops.__getitem__, default="float32")
 

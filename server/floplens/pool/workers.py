@@ -22,7 +22,15 @@ from floplens.source.project import installed_packages
 BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
 MAX_LEARNED_BYTES = 2**21
 """Of the latest shapes, kept for a worker that starts from nothing."""
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "WANDB_MODE": "disabled", "MPLBACKEND": "Agg"}
+_OFFLINE = {
+    **dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TORCHDYNAMO_DISABLE", "HYDRA_FULL_ERROR"), "1"),
+    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE", "COMET_MODE"), "disabled"),
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_TRACKING_URI": "",
+    "USE_HUB_KERNELS": "0",
+    "MPLBACKEND": "Agg",
+}
 _COUNTING = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",

@@ -56,3 +56,5 @@ class Result(NamedTuple):
     """The input's batch, length and resolution, as far as it has them."""
     defaults: str = ""
     """How to build the class with its own defaults alone, if it can be."""
+    stage: str = ""
+    """Its kind, if this is a stage of a script's dry run."""

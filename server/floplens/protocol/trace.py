@@ -13,10 +13,13 @@ PHASES: Final = ("forward", "backward", "optimizer")
 DENSE, STRIDED, TRANSPOSED = range(3)
 """How a kernel's operands lie in memory: all alike, with gaps or repeats, or along different axes."""
 
-DEVICE, HOST, LINK = range(3)
-"""Where a storage lies or a kernel runs: on the target, on a GPU's host, or on the way between the two."""
+DEVICE, HOST, LINK, PAGED = range(4)
+"""Where a storage lies or a kernel runs: on the target, on a GPU's host, or on the way between the two.
 
-OTHER, INPUT, OUTPUT, GRADIENT, OPTIMIZER_STATE, WEIGHT = range(6)
+The driver keeps a paged storage on the GPU while there is room, and torch's allocator does not know it.
+"""
+
+OTHER, INPUT, OUTPUT, GRADIENT, OPTIMIZER_STATE, WEIGHT, CACHE = range(7)
 """What an allocation is to the step."""
 
 NEVER = 2**62
@@ -49,7 +52,8 @@ class Geometry(NamedTuple):
     """What decides a kernel's speed, beside its work.
 
     The first four are the sides of a batched product. For attention they are heads, queries, keys and
-    width; for a recurrent layer, steps, batch, gates and hidden units.
+    width; for a recurrent layer, steps, batch, gates and hidden units. A collective has its ranks in
+    `batch`, and the bytes of its whole buffer in `depth`.
     """
 
     batch: int = 0
@@ -83,6 +87,8 @@ class Kernel(NamedTuple):
     weight_bytes: int = 0
     """The part of `bytes_read` that is weights."""
     runs_on: int = DEVICE
+    repeats: int = 1
+    """How many runs each of its rows stands for, in a loop that was not traced to its end."""
 
 
 FREE = Kernel("free", "free", "float32", Work(), launches=0)
@@ -110,7 +116,7 @@ class Allocation(NamedTuple):
     """The row that allocates it, whose stream, layer and line it shares; -1 if it was there before."""
     end: int
     memory: int
-    """DEVICE or HOST."""
+    """DEVICE, HOST or PAGED."""
     role: int
 
 
@@ -121,14 +127,6 @@ class Wait(NamedTuple):
     awaited_row: int
     stream: int
     """-1 if it is the host that waits."""
-
-
-class Stage(NamedTuple):
-    """A stretch of rows, up to the next stage."""
-
-    kind: str
-    """"train" or "forward"."""
-    first_row: int
 
 
 class Parameter(NamedTuple):
@@ -169,6 +167,7 @@ class Call(NamedTuple):
     outputs: Sequence[Shape]
     output_elements: int
     output_bytes: int
+    repeats: int = 1
 
 
 class Site(NamedTuple):
@@ -191,6 +190,8 @@ class Assumption(NamedTuple):
     """It stands for values, which a real run would have."""
     line: Line | None = None
     """Where it has no site, since that line is no part of the run."""
+    may_hide_memory: bool = False
+    """The real peak may be higher for it."""
 
 
 class Finding(NamedTuple):
@@ -215,7 +216,6 @@ class Trace(NamedTuple):
     layers: Sequence[Layer]
     calls: Sequence[Call]
     sites: Sequence[Site]
-    stages: Sequence[Stage]
     rows: Rows
     allocations: Sequence[Allocation]
     waits: Sequence[Wait]

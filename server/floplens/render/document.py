@@ -5,9 +5,11 @@ from typing import Any
 
 from floplens.analysis import tree
 from floplens.analysis.costs import Cost, Figures
+from floplens.analysis.memory import Memory
 from floplens.analysis.model import Model
+from floplens.analysis.runs import Run, StageFigures
 from floplens.protocol.trace import PHASES
-from floplens.render import advice
+from floplens.render import advice, runs
 from floplens.source.classes import Definition
 
 SCHEMA = 1
@@ -45,7 +47,7 @@ def of_model(model: Model, with_lines: bool = True) -> dict[str, Any]:
         },
         "train": model.options.train,
         "precision": model.options.precision,
-        "optimizer": model.options.optimizer,
+        "optimizer": None if result.stage else model.options.optimizer,
         "target": model.target.name,
         "uncounted": [],
         "assumptions": [],
@@ -107,6 +109,78 @@ def of_model(model: Model, with_lines: bool = True) -> dict[str, Any]:
             for (file, line), own in lines
         ],
     }
+
+
+def _moment(run: Run, memory: Memory) -> dict[str, Any]:
+    file, line = runs.line_of(run, memory) or (None, None)
+    parts = {f"{part}_bytes": nbytes for part, nbytes in memory.parts().items()}
+    return {"file": file, "line": line, "phase": PHASES[memory.phase], **parts}
+
+
+def _memory_of_run(run: Run) -> dict[str, Any]:
+    if run.fit is None:
+        return dict.fromkeys("peak_bytes reserved_bytes weights_bytes optimizer_bytes cache_bytes fit".split())
+    return {
+        "peak_bytes": run.memory.peak_bytes,
+        "reserved_bytes": run.memory.peak_bytes + run.fit.reserve_bytes,
+        **{f"{part}_bytes": nbytes for part, nbytes in run.most_bytes.items()},
+        "host_peak_bytes": run.memory.host_peak_bytes,
+        "fit": run.fit._asdict(),
+        "peak_at": _moment(run, run.memory),
+        "runs_out_at": run.overflow and _moment(run, run.overflow),
+        "longest_context": run.longest_context,
+    }
+
+
+def _stage(run: Run, each: StageFigures) -> dict[str, Any]:
+    stage, plain, times = each.stage, of_model(each.model), run.measurement.times if run.measurement else ()
+    measured_s = next((time.median_s for time in times if time.stage == each.number), None)
+    return {
+        "kind": stage.kind,
+        "repeats": stage.repeats,
+        "cost": plain["total"] | {"measured_s": measured_s},
+        "collectives": [sent._asdict() for sent in each.collectives],
+        "model": each.model.result.name,
+        "input_shapes": each.model.input_shapes,
+        "peak_bytes": each.figures.memory.peak_bytes,
+        "samples_per_s": each.per_second(stage.samples),
+        "tokens_per_s": each.per_second(stage.tokens),
+        "share_of_peak": each.share_of_peak,
+        "copying_s": each.copying_s,
+        **{name: plain[name] for name in ("uncounted", "advice", "layers", "lines")},
+    }
+
+
+def of_run(run: Run) -> dict[str, Any]:
+    failure, measured = run.failure, run.measurement
+    doubts = run.doubts if run.has_figures else ()
+    plain = {
+        "command": list(run.launch.command.words),
+        "target": run.target.name,
+        "gpus": run.launch.gpus,
+        "nodes": run.launch.nodes,
+        "status": "error" if failure else "ok",
+        "error": failure and {"message": failure.message, "file": failure.file, "line": failure.line},
+        "guessed": run.result.is_guessed,
+        "uncounted": run.uncounted,
+        "assumptions": [
+            {
+                "message": each.message,
+                "file": each.line and each.line[0],
+                "line": each.line and each.line[1],
+                "may_need_more": each in doubts,
+            }
+            for each in run.assumptions
+        ],
+        "memory": _memory_of_run(run),
+        "stages": [_stage(run, each) for each in run.stages],
+        "loading": {"batch_s": run.result.loading.batch_s, "workers": run.result.loading.workers},
+        "measurement": measured and {k: v for k, v in measured._asdict().items() if k != "times"},
+        "gpus_compared": [trial._asdict() for trial in run.on_other_gpus],
+        "largest": run.largest and run.largest._asdict(),
+        "output": run.result.output,
+    }
+    return {"schema": SCHEMA, "models": [of_model(model) for model in run.models], "classes": [], "run": plain}
 
 
 def of_report(models: Sequence[Model], classes: Sequence[Definition]) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from floplens.render import advice, units
 MOST_ROWS = 60
 """Without a depth, a table goes as deep as it can within this many rows."""
 
+_STAGES = {"train": "training step", "prefill": "prefill", "decode": "mean decoding step", "forward": "forward pass"}
+
 Fact = tuple[str, str]
 
 
@@ -39,6 +41,8 @@ def place(file: str | None, line: int | None, base: str | None = None) -> str:
 
 
 def mode(model: Model) -> str:
+    if model.result.stage:
+        return f"{_STAGES[model.result.stage]} of a dry run"
     options = model.options.under(model.result.scenario)
     step = f"training step with {options.optimizer}" if options.train else "inference"
     return ", ".join(filter(None, [step, options.precision]))
@@ -93,10 +97,28 @@ def layers(model: Model, figures: Figures, depth: int | None) -> Iterator[LayerR
         )
 
 
+def costliest_lines(figures: Figures, most: int, base: str | None = None) -> list[list[str]]:
+    """The headings, and then a row for each, by the time of its own operators."""
+    costs = sorted(((figures.own_of_line(line), line) for line in figures.sites_by_line), key=lambda pair: -pair[0].forecast_s)
+    rows = [
+        [
+            place(*line, base),
+            units.shape(shape) if (shape := figures.of_line(line).shape) is not None else "",
+            f"{figures.of_line(line).calls:,}",
+            "≥" * bool(cost.uncounted) + units.brief(cost.flops),
+            f"~{units.duration(cost.forecast_s)}",
+            units.share(cost.forecast_s, figures.total.forecast_s),
+        ]
+        for cost, line in costs[:most]
+        if cost.forecast_s
+    ]
+    return [["Line", "Output", "Runs", "Own FLOPs", f"On {figures.target.label}", "Share of time"], *rows]
+
+
 def _sizes(figures: Figures, total: Cost) -> Iterator[Fact]:
     trace = figures.trace
     leaves = [call for call in trace.calls if not trace.layers[call.layer].children and not call.recomputed]
-    outputs = sum(call.output_elements for call in leaves), sum(call.output_bytes for call in leaves)
+    outputs = sum(c.output_elements * c.repeats for c in leaves), sum(c.output_bytes * c.repeats for c in leaves)
     buffers = (
         sum(layer.buffer_elements for layer in trace.layers),
         sum(layer.buffer_bytes for layer in trace.layers),
@@ -157,11 +179,11 @@ def totals(model: Model, figures: Figures, base: str | None = None) -> list[Fact
             f"{units.quantity(total.dmas, 'DMAs')}",
         ),
         (
-            "Peak memory",
+            "Its own peak" if model.result.stage else "Peak memory",
             f"{units.size(memory.peak_bytes)} in {PHASES[memory.phase]}"
             f"{f' at {place(*line, base)}' if line else ''}: {memory_parts(memory, ', ')}",
         ),
-        ("Fit", fit(model)),
+        *[("Fit", fit(model))] * (not model.result.stage),
         ("Forecast", forecast),
     ]
     if measured := model.measurement:
@@ -177,7 +199,7 @@ def totals(model: Model, figures: Figures, base: str | None = None) -> list[Fact
 
 def remarks(model: Model, figures: Figures, base: str | None = None) -> Iterator[Fact]:
     yield from (("Set-up", step) for step in preparation(model))
-    for where, message in figures.assumptions:
+    for where, message in figures.assumptions if not model.result.stage else ():
         yield "Assumed", f"{place(*where, base)}: {message}" if where else message
     for line in figures.sites_by_line if figures.uncounted else ():
         if figures.own_of_line(line).uncounted:

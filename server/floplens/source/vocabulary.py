@@ -91,6 +91,7 @@ SIDE = re.compile(r"^(h|w|height|width)$", re.IGNORECASE)
 SIZE = re.compile(r"(^|_)(size|shape|hw)$")
 GRAPH = re.compile(r"^adj|edge_?(index|idx)")
 HEADS = re.compile(r"^(q|k|v|query|key|value|queries|keys|values)$")
+FROM_DATA = re.compile(r"(n|num|nb)_?(class(es)?|labels?|tokens?|features?)$|vocab_?size$", re.IGNORECASE)
 SET_UP = re.compile(r"^(set_?up|init_(cache|kv)|prepare|build|allocate|post_init)")
 
 

@@ -1,7 +1,7 @@
 """A report as rich tables. The user's words go in as `Text`, so that none is read as markup."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -13,12 +13,14 @@ from rich.text import Text
 
 from floplens.analysis.costs import Figures
 from floplens.analysis.model import Model, Trial
-from floplens.render import units, wording
-from floplens.render.wording import place
+from floplens.analysis.runs import Run
+from floplens.render import runs, units, wording
+from floplens.render.wording import Fact, place
 from floplens.source.scenario import GUESSED
 
 EMPHASISED_SHARE = 0.1
 WIDE = 100
+MOST_LINES = 8
 _ONLY_WHEN_WIDE = ("MACs", "Traffic")
 
 
@@ -51,21 +53,25 @@ class _Layers:
         yield table
 
 
-def _footer(model: Model, figures: Figures) -> Table:
+def _facts(facts: Iterable[Fact], remarks: Iterable[Fact]) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
-    for name, value in wording.totals(model, figures):
-        grid.add_row(name, plain(value))
-    for name, value in wording.remarks(model, figures):
+    for name, value in facts:
+        grid.add_row(plain(name), plain(value))
+    for name, value in remarks:
         grid.add_row(Text(name, "yellow"), plain(value))
     return grid
+
+
+def _footer(model: Model, figures: Figures) -> Table:
+    return _facts(wording.totals(model, figures), wording.remarks(model, figures))
 
 
 def _trials(heading: str, trials: Sequence[Trial], model: Model) -> Table:
     table = Table(heading, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     saves = heading == "Remedy"
-    for title in ("FLOPs", f"On {model.target.label}", "Peak", "Saves" * saves):
+    for title in ("FLOPs", "Time" if heading == "GPU" else f"On {model.target.label}", "Peak", "Saves" * saves):
         table.add_column(plain(title), justify="right", no_wrap=True)
     table.add_column("Fit", overflow="fold")
     for label, _, flops, peak, saved, seconds, verdict, error in trials:
@@ -127,6 +133,38 @@ def render(models: Sequence[Model], depth: int | None) -> RenderableType:
     if sum(model.ok for model in models) > 1:
         parts += ["", _side_by_side(models)]
     return Group(*parts) if parts else Text("No nn.Module class is defined here.")
+
+
+def _run(run: Run, depth: int | None) -> Iterator[RenderableType]:
+    yield Text.assemble(("Dry run  ", "bold"), plain(run.launch.command, "cyan"))
+    if run.failure is not None:
+        yield Text.assemble(("Error: ", "bold red"), plain(runs.failure(run)))
+        yield from (plain(f"  {place(file, line)}: {note}", "dim") for file, line, note in run.failure.related)
+        yield from (plain(f"  called from {place(*line)}", "dim") for line in run.failure.callers[::-1])
+    if run.fit is not None:
+        colour = {"fits": "green", "does not fit": "red"}.get(run.fit.verdict, "yellow")
+        yield from ("", plain(runs.verdict(run), f"bold {colour}"), "", _facts(runs.facts(run), runs.remarks(run)))
+    if run.on_other_gpus:
+        yield from ("", _trials("GPU", run.on_other_gpus, run.stages[0].model))
+    for each in run.stages if depth != 0 else ():
+        heading = Text.assemble(plain(each.model.result.name, "bold"), f"  {wording.mode(each.model)}")
+        yield from ("", heading, "", _Layers(each.model, each.figures, depth), "", _lines(each.figures))
+        yield from ("", _footer(each.model, each.figures))
+
+
+def _lines(figures: Figures) -> Table:
+    headings, *rows = wording.costliest_lines(figures, MOST_LINES)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for at, heading in enumerate(headings):
+        table.add_column(plain(heading), justify="right" if at > 1 else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    return table
+
+
+def render_run(run: Run, depth: int | None) -> RenderableType:
+    """A depth of 0 leaves the stages' tables out."""
+    return Group(*_run(run, depth))
 
 
 def console(**options: Any) -> Console:

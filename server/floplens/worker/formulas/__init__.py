@@ -16,6 +16,7 @@ from floplens.worker.formulas import (  # noqa: F401  (each fills the table)
     quantised,
     reductions,
     sequences,
+    updates,
     windows,
 )
 from floplens.worker.formulas.operands import TABLE, Counted, Formula, Operands, Touched, whole

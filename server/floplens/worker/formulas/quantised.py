@@ -21,7 +21,7 @@ from floplens.worker.formulas.operands import (
     _sparse_semi_structured_linear quantized::linear quantized::linear_relu quantized::linear_dynamic
     quantized::linear_relu_dynamic quantized::linear_dynamic_fp16 quantized::linear_relu_dynamic_fp16
     quantized::linear_leaky_relu quantized::linear_tanh bitsandbytes::gemm_4bit bitsandbytes::gemv_4bit
-    bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm""")
+    bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm floplens::packed_linear""")
 def _packed_linear(call: Operands) -> Counted:
     """However the weight is packed, each output is a sum over the input's last axis."""
     count, columns, depth = call.out.numel(), call.out.shape[-1], call[0].shape[-1]

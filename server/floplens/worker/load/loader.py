@@ -5,7 +5,7 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib.abc import Loader
@@ -18,6 +18,14 @@ from floplens.worker.load.lazy import LazyModule, Surroundings
 from floplens.worker.load.program import Program
 
 _ESSENTIAL = frozenset((*sys.stdlib_module_names, "torch", "floplens", "numpy", "__main__"))
+
+
+def forget_shadowed(folders: Sequence[str]) -> None:
+    """A project's own `datasets` or `timm` comes before an installed one that is already imported."""
+    names = {os.path.splitext(entry)[0] for folder in folders for entry in os.listdir(folder)}
+    shadowed = {n for n in (names & sys.modules.keys()) - _ESSENTIAL if project.find_module(n, folders)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in shadowed] if shadowed else ():
+        del sys.modules[name]
 
 
 class Sources(Loader):
@@ -92,11 +100,7 @@ class Sources(Loader):
         sys.argv[:] = [self.home.path]
         if first:
             os.chdir(self.home.root)
-        # The project's own `datasets` or `timm` comes before an installed one that is already imported.
-        names = {os.path.splitext(entry)[0] for folder in first for entry in os.listdir(folder)}
-        shadowed = {n for n in (names & sys.modules.keys()) - _ESSENTIAL if project.find_module(n, first)}
-        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed] if shadowed else ():
-            del sys.modules[name]
+        forget_shadowed(first)
         self._modules_before = set(sys.modules)
 
     def load(self) -> ModuleType:

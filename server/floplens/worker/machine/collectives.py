@@ -92,7 +92,11 @@ def run(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> A
         _deliver(simulation, outputs, inputs)
     simulation.assume(ALONE if ranks == 1 else _ONE_RANK)
     buffers = (inputs, outputs or list(tensors_in(result)))
-    geometry = Geometry(ranks, elements=max(sum(tensor.numel() for tensor in side) for side in buffers))
+    geometry = Geometry(
+        ranks,
+        depth=max(sum(tensor.nbytes for tensor in side) for side in buffers),
+        elements=max(sum(tensor.numel() for tensor in side) for side in buffers),
+    )
     dtype = str(inputs[0].dtype).removeprefix("torch.") if inputs else "uint8"
     kernel = Kernel(operator.qualified_name, "collective", dtype, Work(), geometry, launches=0, runs_on=LINK)
     read, changed = (

@@ -79,7 +79,12 @@ def _allocated_bytes() -> tuple[int, int]:
             changes[max(each.start, 0)] += rounded(each.nbytes)
             changes[min(each.end, len(changes) - 1)] -= rounded(each.nbytes)
     *earlier, now, _ = accumulate(changes)
-    return now, max([now, *earlier])
+    return now, max([now, *earlier[simulation.peak_from_row :]])
+
+
+def reset_peak(original: Any, *args: Any, **kwargs: Any) -> None:
+    simulation = running()
+    simulation.peak_from_row = len(simulation.recording.rows) if simulation.recording else 0
 
 
 def memory_stats(original: Any, *args: Any, **kwargs: Any) -> dict[str, int]:
@@ -165,6 +170,9 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         set_stream(None, self._entered.pop())
+
+    def is_capturing(self) -> bool:
+        return False
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floplens.protocol.trace import DEVICE, HOST
+from floplens.protocol.trace import DEVICE, HOST, PAGED
 from floplens.worker.machine.cuda import FIRST_GPU, running
 from floplens.worker.tracing import phantom, private, replay
 from floplens.worker.tracing.simulation import Simulation
@@ -43,7 +43,7 @@ def device_of(simulation: Simulation, tensor: Tensor) -> torch.device:
         return _META
     simulation.asked_for_gpu = True
     memory = simulation.storages.memory(tensor)
-    return _META if memory == META else FIRST_GPU if memory == DEVICE and simulation.shows_gpu else CPU
+    return _META if memory == META else FIRST_GPU if memory in (DEVICE, PAGED) and simulation.shows_gpu else CPU
 
 
 def _copy_to(simulation: Simulation, tensor: Tensor, memory: int, non_blocking: bool) -> Tensor:
@@ -196,6 +196,23 @@ def wrapper_subclass(original: Any, *args: Any, **kwargs: Any) -> Any:
         return CPU if type(value) is torch.device and value.type == "cuda" else value
 
     return original(*map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
+
+
+def grouped(original: Any, lists: Any, with_indices: bool = False) -> Any:
+    """An optimizer's tensors by their device and type. Those of a group are all where its first is."""
+    return {
+        (group[0][0][0].device, dtype): group for (_, dtype), group in original(lists, with_indices).items()
+    }
+
+
+def paged_tensor(original: Any, *shape: int, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
+    """bitsandbytes takes these from the driver."""
+    simulation = running()
+    with private.without_modes():
+        made = simulation.phantom(shape, dtype)
+        simulation.storages.of(made).memory = PAGED
+    vars(made).update(is_paged=True, page_deviceid=0)
+    return made
 
 
 def storage_size(original: Any, untyped: torch.UntypedStorage) -> int:

@@ -167,3 +167,23 @@ class FlexAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         return *_flex_backward(gradients[0], *ctx.saved_tensors, ctx.density), None
+
+
+# Products with weights in a few bits
+
+
+@_operator("packed_linear(Tensor input, Tensor weight, Tensor scales, Tensor? bias, int columns) -> Tensor")
+def _packed(source: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, columns: int) -> Any:
+    return source.new_empty(*source.shape[:-1], columns)
+
+
+class PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(weight, scales)
+        ctx.columns = source.shape[-1]
+        return _packed(source, weight, scales, bias, len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _packed(gradients[0], *ctx.saved_tensors, None, ctx.columns), None, None, None

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import IO, NoReturn
@@ -22,6 +22,7 @@ from floplens.worker.load import landlock, watchdog
 from floplens.worker.load.guard import Guard
 from floplens.worker.load.libraries import Libraries
 from floplens.worker.load.loader import Sources
+from floplens.worker.load.scripts import Scripts
 from floplens.worker.machine import modes, patches, patching
 from floplens.worker.machine.files import disk
 from floplens.worker.machine.stand_ins import StandIns
@@ -56,6 +57,7 @@ class Runtime:
         self.undo = ExitStack()
         self._job = job
         self._deadline: float | None = None
+        self._added: list[tuple[Sequence[patching.Patch], bool]] = []
         sys.dont_write_bytecode = True
         if counting:
             torch.set_num_threads(1)  # threads do not survive a fork, and the real tensors are small
@@ -70,6 +72,13 @@ class Runtime:
         patching.apply(
             self.undo, [*patches.GROUPS, *[*patches.GPU, *patches.TRACING] * self.counting], only=module
         )
+        for added, always in self._added:
+            patching.apply(self.undo, added, always, only=module)
+
+    def add_patches(self, added: Sequence[patching.Patch], always: bool = False) -> None:
+        """For good, on top of those that every worker has."""
+        self._added.append((added, always))
+        patching.apply(self.undo, added, always)
 
     def prepare(self, request: wire.Message) -> None:
         """Takes in what earlier workers learned."""
@@ -131,7 +140,7 @@ class Runtime:
     def seconds_left(self) -> float:
         return MAX_IMPORT_S if self._deadline is None else self._deadline - time.monotonic()
 
-    def attach(self, sources: Sources) -> None:
+    def attach(self, sources: Sources | Scripts) -> None:
         """The user's files go to `sources`. Installed packages import with no clock, guard or simulation."""
 
         @contextmanager

@@ -23,13 +23,12 @@ from floplens.protocol.trace import (
     Allocation,
     Assumption,
     Layer,
-    Stage,
     Trace,
 )
 from floplens.worker.formulas.operands import stored
 from floplens.worker.scenario import optimizers, placing
 from floplens.worker.scenario.subject import Subject, precision_region
-from floplens.worker.tracing import inventory, private, quantised
+from floplens.worker.tracing import inventory, private
 from floplens.worker.tracing.assumptions import EndlessLoop
 from floplens.worker.tracing.idle_layers import IdleLayers
 from floplens.worker.tracing.inventory import Scope
@@ -102,26 +101,12 @@ class Step:
         )
 
     def _adopt_weights(self) -> list[Storage]:
-        all_of, adopted = self.simulation.storages.all_of, list[Storage]()
-
-        def adopt(tensor: Tensor, parameter: int) -> None:
-            for storage in all_of(tensor):
-                storage.weight, storage.parameter = True, parameter
-                self.recording.adopt(storage)
-                adopted.append(storage)
-
-        for module in self._modules:
-            parameters, buffers = inventory.weights_of(self.simulation, module)
-            for tensor in parameters:
-                number = self._numbers.setdefault(id(tensor), len(self._parameters))
-                if number == len(self._parameters):
-                    self._parameters.append(tensor)
-                    tensor.grad = None
-                for part in (tensor, *quantised.scales(module, tensor)):
-                    adopt(part, number)
-            for tensor in buffers:
-                adopt(tensor, self._numbers.get(id(tensor), -1))
-        return adopted
+        self._parameters, weights = inventory.mark_weights(self.simulation, self._modules, self._numbers)
+        for tensor in self._parameters:
+            tensor.grad = None
+        for storage in weights:
+            self.recording.adopt(storage)
+        return weights
 
     def _adopt_inputs(self) -> list[Storage]:
         inputs = {id(tensor): tensor for tensor in tensors_within((self.subject.args, self.subject.kwargs))}
@@ -189,7 +174,9 @@ class Step:
     def trace(self) -> Trace:
         recording = self.recording
         with private.without_modes():
-            layers, parameters = inventory.take(self.simulation, self.layers, self._numbers, self.scope)
+            taken = inventory.Inventory(self.simulation, self.layers, self.scope, self._numbers)
+            taken.add(self.subject.model, self.layers.calls)
+            layers, parameters = taken.records()
             findings = [] if self.error else IdleLayers(self.layers, layers, self.scope).all()
         self._count_linear_layers_whole(layers)
         notes = [Assumption(-1, note, line=line) for note, line in self.simulation.notes.items()]
@@ -203,7 +190,6 @@ class Step:
             layers,
             self.layers.calls,
             recording.sites.records(),
-            [Stage("train" if self.options.train else "forward", 0)],
             recording.columns(),
             self._allocations,
             recording.waits,

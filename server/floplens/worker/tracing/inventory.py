@@ -1,6 +1,6 @@
 """The tree of a model's layers, with their parameters and buffers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import ScriptObject, Tensor, nn, strided
 from torch.nn.parameter import is_lazy
 
-from floplens.protocol.trace import Layer, Line, Parameter
+from floplens.protocol.trace import Call, Layer, Line, Parameter
 from floplens.worker.tracing import quantised
 from floplens.worker.tracing.descriptions import describe, type_name
 from floplens.worker.tracing.layers import Layers, builtin_name, code_of, where_built
 from floplens.worker.tracing.simulation import Simulation
-from floplens.worker.tracing.storages import META, ORDINARY, dense_parts
+from floplens.worker.tracing.storages import META, ORDINARY, Storage, dense_parts
 
 
 class Scope(NamedTuple):
@@ -92,7 +92,31 @@ def _parameter(module: nn.Module, tensor: Tensor) -> Parameter:
     return Parameter(quantised.elements(module, tensor), nbytes, tensor.requires_grad)
 
 
-def _walk(layers: Layers, model: nn.Module) -> Iterator[tuple[str, nn.Module, int, int]]:
+def mark_weights(
+    simulation: Simulation, modules: Iterable[nn.Module], numbers: dict[int, int]
+) -> tuple[list[Tensor], list[Storage]]:
+    """Returns the parameters that are new to `numbers`, which indexes them by id, and all the storages."""
+    all_of, new, marked = simulation.storages.all_of, list[Tensor](), list[Storage]()
+
+    def mark(tensor: Tensor, parameter: int) -> None:
+        for storage in all_of(tensor):
+            storage.weight, storage.parameter = True, parameter
+            marked.append(storage)
+
+    for module in modules:
+        parameters, buffers = weights_of(simulation, module)
+        for tensor in parameters:
+            if id(tensor) not in numbers:
+                numbers[id(tensor)] = len(numbers)
+                new.append(tensor)
+            for part in (tensor, *quantised.scales(module, tensor)):
+                mark(part, numbers[id(tensor)])
+        for tensor in buffers:
+            mark(tensor, numbers.get(id(tensor), -1))
+    return new, marked
+
+
+def _walk(layers: Layers, model: nn.Module, calls: Sequence[Call]) -> Iterator[tuple[str, nn.Module, int, int]]:
     """Each layer once, with its path and number. One that ran unregistered also gets its caller."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
@@ -102,7 +126,7 @@ def _walk(layers: Layers, model: nn.Module) -> Iterator[tuple[str, nn.Module, in
     if len(paths) == len(layers.modules):
         return
     taken = set(paths.values())
-    for call in layers.calls:
+    for call in calls:
         stray = layers.modules[call.layer]
         if stray in seen:
             continue
@@ -116,62 +140,69 @@ def _walk(layers: Layers, model: nn.Module) -> Iterator[tuple[str, nn.Module, in
             yield path, module, number, caller if module is stray else -1
 
 
-def take(
-    simulation: Simulation, layers: Layers, numbers: dict[int, int], scope: Scope
-) -> tuple[list[Layer], list[Parameter]]:
-    """The layers, indexed as their calls have them. `numbers` indexes parameters by their id."""
-    parameters: dict[int, Parameter] = {}
-    found: dict[int, Layer] = {}
-    counted_buffers: set[int] = set()
-    file_number, number_of = layers.recording.sites.file_number, layers.number_of
+class Inventory:
+    def __init__(self, simulation: Simulation, layers: Layers, scope: Scope, numbers: dict[int, int]) -> None:
+        """`numbers` indexes parameters by their id."""
+        self._simulation, self._layers, self._scope, self._numbers = simulation, layers, scope, numbers
+        self.found: dict[int, Layer] = {}
+        """Indexed as their calls have them."""
+        self._parameters: dict[int, Parameter] = {}
 
-    @cache
-    def of_class(cls: type) -> tuple[list[str], bool, bool, str]:
-        listed = [base.__qualname__ for base in cls.__mro__ if scope.has_class(base)]
+    def add(self, model: nn.Module, calls: Sequence[Call]) -> None:
+        """As it is now, with the layers from outside it that ran in those calls."""
+        simulation, scope, numbers, found = self._simulation, self._scope, self._numbers, self.found
+        counted_buffers: set[int] = set()
+        file_number, number_of = self._layers.recording.sites.file_number, self._layers.number_of
+
+        @cache
+        def of_class(cls: type) -> tuple[list[str], bool, bool, str]:
+            listed = [base.__qualname__ for base in cls.__mro__ if scope.has_class(base)]
+            is_hidden = getattr(cls, "ignore_model_profiling", False)
+            return listed, is_hidden, bool(scope.methods(cls)), builtin_name(cls)
+
+        @cache
+        def users_lines(made_at: tuple[Line, ...]) -> list[tuple[int, int]]:
+            lines = ((file_number(file), line) for file, line in dict.fromkeys(made_at))
+            return [(file, line) for file, line in lines if file >= 0]
+
+        for path, module, number, caller in list(_walk(self._layers, model, calls)):
+            own, buffer_elements, buffer_bytes = [], 0, 0
+            tensors, buffers = weights_of(simulation, module)
+            for tensor in tensors:
+                # A layer outside the model that is left on the meta device is a template for other weights.
+                if id(tensor) in numbers or simulation.storages.memory(tensor) != META:
+                    own.append(numbers.setdefault(id(tensor), len(numbers)))
+                    self._parameters[own[-1]] = _parameter(module, tensor)
+            for tensor in buffers:
+                if id(tensor) not in counted_buffers:
+                    counted_buffers.add(id(tensor))
+                    buffer_elements += tensor.numel()
+                    buffer_bytes += _nbytes(tensor)
+            children = []
+            if len(module._modules):
+                children = [*{number_of(each): 0 for _, each in module._modules.items() if each is not None}]
+            name = type_name(module)
+            classes, is_hidden, is_users, builtin = of_class(type(module))  # type: ignore[arg-type]
+            found[number] = Layer(
+                path,
+                name,
+                describe(module, name),
+                children,
+                own,
+                buffer_elements,
+                buffer_bytes,
+                users_lines(where_built(module)),
+                classes,
+                bool(vars(module).get("ignore_model_profiling", is_hidden)),
+                is_users,
+                builtin,
+            )
+            if caller >= 0:
+                found[caller] = found[caller]._replace(children=[*found[caller].children, number])
+
+    def records(self) -> tuple[list[Layer], list[Parameter]]:
+        unseen, gone = Layer("", "Module", "Module", (), (), 0, 0, (), (), True, False, ""), Parameter(0, 0, False)
         return (
-            listed,
-            getattr(cls, "ignore_model_profiling", False),
-            bool(scope.methods(cls)),
-            builtin_name(cls),
+            [self.found.get(number, unseen) for number in range(len(self._layers.modules))],
+            [self._parameters.get(number, gone) for number in range(len(self._numbers))],
         )
-
-    @cache
-    def users_lines(made_at: tuple[Line, ...]) -> list[tuple[int, int]]:
-        return [(file_number(file), line) for file, line in dict.fromkeys(made_at) if file_number(file) >= 0]
-
-    for path, module, number, caller in list(_walk(layers, layers.modules[0])):
-        own, buffer_elements, buffer_bytes = [], 0, 0
-        tensors, buffers = weights_of(simulation, module)
-        for tensor in tensors:
-            # A layer outside the model that is left on the meta device is a template for other weights.
-            if id(tensor) in numbers or simulation.storages.memory(tensor) != META:
-                own.append(numbers.setdefault(id(tensor), len(numbers)))
-                parameters[own[-1]] = _parameter(module, tensor)
-        for tensor in buffers:
-            if id(tensor) not in counted_buffers:
-                counted_buffers.add(id(tensor))
-                buffer_elements += tensor.numel()
-                buffer_bytes += _nbytes(tensor)
-        children = []
-        if len(module._modules):
-            children = [*{number_of(child): 0 for _, child in module._modules.items() if child is not None}]
-        name = type_name(module)
-        classes, is_hidden, is_users, builtin = of_class(type(module))  # type: ignore[arg-type]
-        found[number] = Layer(
-            path,
-            name,
-            describe(module, name),
-            children,
-            own,
-            buffer_elements,
-            buffer_bytes,
-            users_lines(where_built(module)),
-            classes,
-            bool(vars(module).get("ignore_model_profiling", is_hidden)),
-            is_users,
-            builtin,
-        )
-        if caller >= 0:
-            found[caller] = found[caller]._replace(children=[*found[caller].children, number])
-    gone = Parameter(0, 0, False)
-    return [found[n] for n in range(len(found))], [parameters.get(n, gone) for n in range(len(numbers))]

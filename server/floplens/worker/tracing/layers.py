@@ -144,6 +144,9 @@ class Layers:
         finally:
             self._end(begun, result)
 
+    def _follows(self, module: nn.Module) -> bool:
+        return True
+
     def _follow_direct_call(self, frame: FrameType, tag: FrameTag) -> None:
         """`layer.forward(x)` passes torch by. It shows on the stack, and is traced until it returns."""
         if frame.f_code not in self._forwards:
@@ -152,7 +155,7 @@ class Layers:
         module, *given = _arguments_of(frame, innermost) or [None]
         if module is innermost:
             self.inherited.add(frame.f_code)
-        elif isinstance(module, nn.Module):
+        elif isinstance(module, nn.Module) and self._follows(module):
             begun, tracer, debugger = self._begin(module, tag.caller, given), sys.gettrace(), tag.debugger
 
             def on_event(frame: FrameType, event: str, result: Any) -> None:
@@ -192,7 +195,7 @@ class Layers:
                 if recording.phase == FORWARD:
                     recording.show(run, (outputs[0].shape, outputs[0].dtype))
         where = self._numbers[id(module)], outer if number else -1, run.site.index, recording.recomputing
-        self.calls[number] = tuple.__new__(Call, (*where, inputs, input_bytes, *sizes))
+        self.calls[number] = tuple.__new__(Call, (*where, inputs, input_bytes, *sizes, 1))
         self.open.pop()
         recording.call = outer
 

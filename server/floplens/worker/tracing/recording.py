@@ -51,6 +51,8 @@ class Recording:
         self.sites = Sites(is_users)
         self.root: FrameTag | None = None
         self.trains = trains
+        self.is_from_start = False
+        """Whether it has seen the whole program, so that a tensor new to it has only just been made."""
         self.phase = FORWARD
         self.stream = 0
         self.call = 0
@@ -87,7 +89,7 @@ class Recording:
     def adopt(self, storage: Storage) -> None:
         if storage.recording is not self:
             storage.role = OTHER
-            self.enter(storage, -1)
+            self.enter(storage, len(self.rows) if self.is_from_start else -1)
 
     def resize(self, storage: Storage, nbytes: int) -> None:
         self.adopt(storage)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from floplens.config.formulas import FORMULAS
 from floplens.config.options import Gpu
-from floplens.protocol.trace import DEVICE, HOST, LINK, Assumption, Kernel, Line
+from floplens.protocol.trace import DEVICE, HOST, LINK, PAGED, Assumption, Kernel, Line
 from floplens.worker import formulas
 from floplens.worker.formulas.operands import tensors_in
 from floplens.worker.tracing import phantom, private, shape_cache
@@ -41,6 +41,7 @@ MAX_REAL_TOTAL_BYTES = 2**31
 REMARKABLE_BYTES = 2**20
 
 _AS_THEY_ARE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
+_IN_SCRIPT = "The script reads values here, which are made up. A condition on them is false."
 _TF32_KINDS = ("matmul", "convolution", "recurrent")
 _default_dtype = torch.get_default_dtype
 
@@ -109,6 +110,8 @@ class Simulation:
         """By the id of a live model's layer or tensor, what runs in its place."""
         self.on_import: Callable[[str], None] = lambda name: None
         self.checks_made_up_indices = False
+        self.peak_from_row = 0
+        """Where the code has last reset the statistics of memory."""
 
         # Of the call that is under way.
         self.line: LineRun | None = None
@@ -124,6 +127,8 @@ class Simulation:
         """The scores of the last top-k, the best of them, and k."""
         self.is_decoding = False
         """Whether the last made-up choice was one of tokens."""
+        self.last_choice_at = -1
+        """The row after the last choice of any kind."""
         self.autocast_weights: dict[int, tuple[Tensor, Tensor]] = {}
         self.unpacked: dict[int, tuple[object, list[Tensor]]] = {}
         self.at_end_of_try: list[Callable[[], object]] = []
@@ -145,7 +150,7 @@ class Simulation:
     def record_into(self, recording: Recording | None, layers: Layers | None) -> None:
         self.recording, self.layers, self.line = recording, layers, None
         if recording is not None and not recording.rows:
-            self.streams = {0: 0}
+            self.streams, self.peak_from_row = {0: 0}, 0
         gpu = self.gpu and (self.gpu.capability, self.gpu.platform, self.shows_gpu)
         allowed = self.realism == SMALL and not (recording and recording.trains)
         self.replay_key = f"{recording is None}{gpu}{self.protective}" if allowed else ""
@@ -163,14 +168,19 @@ class Simulation:
     def note(self, message: str, line: Line) -> None:
         self.notes[message] = line
 
-    def assume(self, message: str, about_data: bool = False) -> None:
+    def assume(self, message: str, about_data: bool = False, may_hide_memory: bool = False) -> None:
         if self.observation is not None:
             self.observation.is_unusual = True
         if self.recording is None:
             self.notes[message] = None
         else:
             site = self.recording.sites.locate(sys._getframe(1)).site
-            self.recording.assumptions[Assumption(site.index, message, about_data)] = None
+            self.recording.assumptions[Assumption(site.index, message, about_data, None, may_hide_memory)] = None
+
+    def assume_values(self, message: str) -> None:
+        """Outside its models a script reads them to log them, or to see whether it is done."""
+        is_outside = self.layers is not None and not self.layers.open and self.layers.recording.is_from_start
+        self.assume(_IN_SCRIPT if is_outside else message, about_data=True)
 
     # Values
 
@@ -183,7 +193,7 @@ class Simulation:
         if state == TOO_LARGE and self.realism == SMALL:
             raise NeedsValues
         if state == MADE_UP:
-            self.assume("This depends on the data. Indices were taken to be evenly spread.", about_data=True)
+            self.assume_values("This depends on the data. Indices were taken to be evenly spread.")
         return state <= MADE_UP
 
     def state_by_size(self, uninitialised: bool, float_bytes: int, other_bytes: int, macs: int = 0) -> int:
@@ -219,7 +229,7 @@ class Simulation:
             return HOST
         for tensor, storage in zip(tensors, storages, strict=True):
             if (
-                storage.memory != DEVICE
+                storage.memory not in (DEVICE, PAGED)
                 and tensor.dim()
                 and (tensor.is_floating_point() or not operator.indexes)
             ):
@@ -372,7 +382,7 @@ class Simulation:
                 recording.adopt(storage)
             if storage.parameter >= 0:
                 line.site.parameters.add(storage.parameter)
-        for storage in made:
+        for storage in (*made, *changed):
             storage.sources = sources
         reads, writes = [each.number for each in operands], [each.number for each in (*made, *changed)]
         recording.add(kernel, line, reads, writes, result)

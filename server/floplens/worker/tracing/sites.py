@@ -5,7 +5,7 @@ carries a tag in its `f_trace` slot instead. That tells two calls of a function 
 up the stack stop at the first frame that it has seen before.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache
 from math import prod
 from types import FrameType
@@ -42,6 +42,7 @@ class LineRun:
     parent: "LineRun | None" = None
     instruction = clock = -1
     result: Any = None
+    repeats = 1
 
 
 class FrameTag:
@@ -70,7 +71,7 @@ class Sites:
         self.nowhere = LineRun()
         self.nowhere.site = SiteNode(-1, -1, -1, 0)
         self.counting = True
-        self.watched_files: Collection[str] = ()
+        self.watched_files: set[str] = set()
         self.on_watched_frame: Callable[[FrameType, FrameTag], None] = lambda frame, tag: None
         """Gets each new frame in `watched_files`, unless torch has called it as a layer."""
         self._is_users = is_users
@@ -142,16 +143,17 @@ class Sites:
         run.instruction = instruction
         return run
 
-    def records(self) -> list[Site]:
+    def records(self, first: int = 0, end: int | None = None) -> list[Site]:
+        """Of those runs of lines."""
         count = len(self.nodes)
         calls, nbytes, clocks = [0] * count, [0] * count, [-1] * count
         shapes: list[Any] = [None] * count
         size = cache(lambda result: rounded(prod(result[0]) * result[1].itemsize))
-        for run in reversed(self.runs):
+        for run in reversed(self.runs[first:end]):
             at, parent, clock, result = run.site.index, run.parent, run.clock, run.result
-            calls[at] += 1
+            calls[at] += run.repeats
             if result is not None:
-                nbytes[at] += size(result)
+                nbytes[at] += size(result) * run.repeats
                 if clock > clocks[at]:
                     clocks[at], shapes[at] = clock, result[0]
                 if parent is not None and clock > parent.clock:

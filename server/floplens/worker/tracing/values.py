@@ -36,7 +36,10 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
 def assumed_scalar(simulation: Simulation, dtype: torch.dtype) -> bool | int | float:
     answers = simulation.answers
     value, message = answers.condition() if dtype is torch.bool else answers.number(dtype)
-    simulation.assume(message, about_data=True)
+    if answers.stopping or answers.given[-1].line in answers.reversed:
+        simulation.assume(message, about_data=True)
+    else:
+        simulation.assume_values(message)
     return value
 
 
@@ -81,6 +84,15 @@ def _scalar(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) 
 def _check(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> None:
     if _worst(simulation, args) == KNOWN:
         operator.function(*args, **kwargs)
+
+
+@_handles("_amp_foreach_non_finite_check_and_unscale")
+def _unscale(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) -> None:
+    """No gradient overflows, so no step is skipped."""
+    flag = simulation.storages.of(args[1])
+    state = flag.state
+    simulation.compute(operator, args, kwargs)
+    flag.state = state
 
 
 def _selected(simulation: Simulation, mask: Tensor) -> Tensor:
@@ -253,7 +265,8 @@ def _make_up(simulation: Simulation, result: Tensor, fill: Callable[[], Tensor])
     else:
         result.set_(fill())  # type: ignore[call-overload]  # the stubs lack the form with a tensor
         storage.nbytes = 0
-        simulation.keep(result, MADE_UP, storage.memory)
+        for made in simulation.keep(result, MADE_UP, storage.memory):
+            made.sources = storage.sources
 
 
 def make_one_hot(simulation: Simulation, result: Tensor, axis: int) -> None:
@@ -280,6 +293,7 @@ def _choose(simulation: Simulation, operator: Operator, args: Any, kwargs: Any) 
     axis = given.get("dim", -1)
     choices = source.numel() if axis is None else source.shape[axis]
     picks = indices.shape[axis] if operator.name in ("topk", "sort", "multinomial") else 1
+    simulation.last_choice_at = len(simulation.storages.rows)
     simulation.is_decoding = _MANY_TIMES * indices.numel() <= choices
     # Sparse gates are often made by scattering the best scores, so these must at least not be zero.
     fills: dict[int, Callable[[], Any]] = {

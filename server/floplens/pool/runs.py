@@ -1,0 +1,142 @@
+"""One dry run, seen from the host: as many attempts as it takes, each in a worker of its own."""
+
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from floplens.config.options import Options
+from floplens.config.runs import Launch
+from floplens.pool import crashes
+from floplens.pool.counts import Cancelled, is_users
+from floplens.pool.workers import Pool, Worker
+from floplens.protocol import wire
+from floplens.protocol.decoding import decode
+from floplens.protocol.reads import Reads, stamp
+from floplens.protocol.results import Failure
+from floplens.protocol.runs import OUTPUT_FILE, Attempt, RunResult
+from floplens.source import text
+
+MAX_ATTEMPTS = 6
+MAX_OUTPUT_BYTES = 2**18
+FETCH_TIMEOUT_S = 300
+_FETCH = """
+import sys, huggingface_hub
+kept = ["*config*.json", "*tokenizer*", "*vocab*", "*merges.txt", "*_tokens*.json", "*.model", "*.tiktoken",
+        "*chat_template*", "model_index.json"]
+huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=kept, ignore_patterns=["*.safetensors", "*.bin", "*.pt*", "*.onnx", "*.ckpt"])
+"""
+
+
+def output_of(scratch: str) -> str:
+    """Its end, with each progress bar as it was last drawn."""
+    try:
+        with open(os.path.join(scratch, OUTPUT_FILE), "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - MAX_OUTPUT_BYTES, 0))
+            printed = file.read(MAX_OUTPUT_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+    lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", printed).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def fetch(python: str, repository: str) -> None:
+    """Puts a model's config and tokenizer into the Hugging Face cache, and never its weights. Raises ValueError."""
+    try:
+        done = subprocess.run(
+            [python, "-c", _FETCH, repository], capture_output=True, text=True, errors="replace", timeout=FETCH_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"fetching the config of {repository} took more than {FETCH_TIMEOUT_S} s") from None
+    if done.returncode:
+        reason = next((line for line in done.stderr.splitlines()[::-1] if "Error" in line), done.stderr[-300:])
+        raise ValueError(f"the config of {repository} cannot be fetched. {reason.rpartition('errors.')[2]}")
+
+
+def _with_scripts_words(failure: Failure | None, output: str) -> Failure | None:
+    """A script that exits with a number has printed why, as argparse does."""
+    if failure is None or failure.exception != "SystemExit" or not output.strip():
+        return failure
+    return failure._replace(message=f"{failure.message}, after printing: {output.strip().splitlines()[-1][:400]}")
+
+
+@dataclass
+class DryRun:
+    launch: Launch
+    options: Options
+    buffers: text.Buffers = field(default_factory=dict)
+    on_update: Callable[[str], object] = lambda message: None
+    reads: Reads = field(default_factory=Reads)
+    """All that could change the result."""
+    _worker: Worker | None = None
+    _cancelled: bool = False
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self._cancelled = True
+        if worker := self._worker:
+            worker.kill()
+
+    def run(self, pool: Pool) -> RunResult:
+        """Where no attempt gets through, the first failure is the one that is told. Raises Cancelled or Unusable."""
+        self.reads, attempt, failed = Reads({self.launch.path: stamp(self.launch.path)}), Attempt(), None
+        for _ in range(MAX_ATTEMPTS):
+            result, following = self._attempt(pool, attempt)
+            if result.is_guessed and result.stages and failed is not None:
+                return result._replace(failure=failed.failure, output=failed.output)
+            if result.stages and (result.failure is None or result.is_steady):
+                return result
+            if result.failure is not None and (failed is None or (following and following.skips_failures)):
+                failed = result
+            if following is None:
+                break
+            attempt = following
+        return failed or result
+
+    def _attempt(self, pool: Pool, attempt: Attempt) -> tuple[RunResult, Attempt | None]:
+        launch, imports, done, draft = self.launch, list[str](), wire.Message(), None
+        self.on_update("Starting")
+        worker = self._worker = pool.take()
+        try:
+            if not self._cancelled:
+                worker.send({"do": "run", "attempt": attempt, **request_for(launch, self.options, self.buffers)})
+            while not (done or self._cancelled) and (message := worker.receive()) is not None:
+                if message["event"] == "importing":
+                    imports.append(message["module"])
+                    self.on_update(f"Importing {message['module'].partition('.')[0]}")
+                elif message["event"] == "update":
+                    self.on_update(message["message"])
+                elif message["event"] == "draft":
+                    draft = message["result"]
+                elif message["event"] == "done":
+                    done = message
+            if self._cancelled:
+                raise Cancelled
+            if "result" in done:
+                result = decode(done["result"], RunResult)
+                self.reads = self.reads.with_those_of(Reads(*done["reads"]))
+            else:
+                failure = (
+                    Failure(f"FlopLens failed here. {done['fault']}", ours=True)
+                    if done
+                    else crashes.explain(worker.scratch, self.options.timeout_s, lambda p: is_users(p, launch.path))
+                )
+                result = (decode(draft, RunResult) if draft else RunResult())._replace(failure=failure)
+            output = output_of(worker.scratch)
+        finally:
+            self._worker = None
+            pool.retire(worker, done.get("learned", ""), imports)
+        result = result._replace(failure=_with_scripts_words(result.failure, output), output=output)
+        return result, decode(done["next"], Attempt) if done.get("next") else None
+
+
+def request_for(launch: Launch, options: Options, buffers: text.Buffers) -> wire.Message:
+    return {
+        "command": launch.command,
+        "folder": launch.folder,
+        "path": launch.path,
+        "environment": dict(launch.environment),
+        "options": options,
+        "buffers": dict(buffers),
+    }

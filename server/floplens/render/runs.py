@@ -1,0 +1,131 @@
+"""What every report of a dry run says first: whether it fits, and how long its stages take."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from floplens.analysis.memory import Memory
+from floplens.analysis.runs import Run, StageFigures
+from floplens.protocol.trace import PHASES, Line
+from floplens.render import units, wording
+from floplens.render.wording import Fact, place
+
+MOST_PLACES = 6
+
+
+def machine(run: Run) -> str:
+    ranks = run.launch.gpus * run.launch.nodes
+    return f"{ranks:,} × {run.target.label}" if ranks > 1 else run.target.label
+
+
+def line_of(run: Run, memory: Memory) -> Line | None:
+    return run.result.trace.line_of(memory.site) if run.result.trace else None
+
+
+def _moment(run: Run, memory: Memory, base: str | None) -> str:
+    line, first_call = line_of(run, memory), min((each.rows[0] for each in run.result.stages), default=0)
+    is_early = memory.row < first_call and not (memory.activations_bytes or memory.phase or memory.gradients_bytes)
+    phase = "" if is_early else f"in {PHASES[memory.phase]} "
+    return f"{phase}at {place(*line, base)}" if line else phase.strip()
+
+
+def verdict(run: Run) -> str:
+    """A few words, for a lens or a heading."""
+    if run.fit is None:
+        return "No figures"
+    sizes = f"{units.size(run.memory.peak_bytes)} of {units.size(run.fit.capacity_bytes)}"
+    guess = ", with a guessed batch" * run.result.is_guessed
+    return f"{run.fit.verdict.capitalize()} on {machine(run)}{guess}: {sizes}"
+
+
+def rate(each: StageFigures) -> str:
+    tokens, samples = each.per_second(each.stage.tokens), each.per_second(each.stage.samples)
+    return f"{units.count(tokens)} tokens/s" if tokens else f"{units.count(samples)} samples/s" if samples else ""
+
+
+def title(each: StageFigures) -> str:
+    names = {"train": "Training step", "prefill": "First token", "decode": "Each further token", "forward": "Forward"}
+    return names[each.stage.kind]
+
+
+def _stage(run: Run, each: StageFigures) -> str:
+    stage, share = each.stage, each.share_of_peak
+    time = f"{'≥ ' * bool(each.figures.total.uncounted)}~{units.duration(each.forecast_s)}"
+    parts = [time, rate(each), f"{units.share(share, 1)} of the peak rate" if share else ""]
+    amount = f"{stage.tokens:,} tokens" if stage.tokens else f"{stage.samples:,} samples"
+    what = {
+        "train": f"{amount} a step" if stage.samples else "",
+        "prefill": f"a prompt of {amount}" if stage.tokens else "",
+        "decode": f"the mean of {stage.repeats:,}, in ~{units.duration(stage.repeats * each.forecast_s)}",
+        "forward": f"{each.model.result.name} on {units.shapes(each.model.input_shapes, 1)}",
+    }[stage.kind]
+    if stage.repeats > 1 and stage.kind in ("prefill", "forward"):
+        what += f", {stage.repeats:,} times"
+    text = ", ".join(filter(None, parts)) + (f" ({what})" if what else "")
+    for time_of in run.measurement.times if run.measurement else ():
+        if time_of.stage == each.number and run.measurement:
+            text += f". Measured on {run.measurement.device}: {units.duration(time_of.median_s)}, the median of {time_of.runs}"
+    return text
+
+
+def _memory(run: Run, base: str | None) -> Iterator[Fact]:
+    assert run.fit is not None
+    memory, fit = run.memory, run.fit
+    if (overflow := run.overflow) is not None:
+        yield "Runs out", f"{_moment(run, overflow, base)}, holding {wording.memory_parts(overflow._replace(host_peak_bytes=0), ', ')}".strip(", ")
+    yield "Peak memory", f"{units.size(memory.peak_bytes)} {_moment(run, memory, base)}: {wording.memory_parts(memory, ', ')}"
+    if run.measurement and run.measurement.peak_bytes is not None:
+        reserved = run.measurement.reserved_bytes
+        held = f", and the allocator held {units.size(reserved)}" if reserved else ""
+        yield "", f"Measured on {run.measurement.device}: {units.size(run.measurement.peak_bytes)}{held}"
+    context = f", and {units.size(fit.context_bytes)} for the context" * bool(fit.context_bytes)
+    yield "", f"The verdict adds {units.size(fit.reserve_bytes)} for the allocator{context}"
+    if paged := run.most_bytes["paged"]:
+        yield "Paged", f"{units.size(paged)} of optimizer state beside that. Where it has no room it moves to the host, in time that is not counted"
+    if cache := run.most_bytes["cache"]:
+        context_tokens = max(stage.context for stage in run.result.stages)
+        yield "Key-value cache", f"{units.size(cache)}" + f" at {context_tokens:,} tokens" * bool(context_tokens)
+    if (longest := run.longest_context) is not None:
+        yield "Longest context", f"about {longest:,} tokens, by generating on from this prompt. A longer prompt needs more"
+
+
+def _loading(run: Run) -> str:
+    loading, step, parts = run.result.loading, run.first("train"), []
+    if step is not None and step.copying_s:
+        parts.append(f"~{units.duration(step.copying_s)} a step to copy to the GPU")
+    if loading.batch_s is not None and step is not None:
+        workers = {0: "and the loader has no workers", 1: "for the loader's one worker"}.get(loading.workers, f"which {loading.workers} workers share")
+        parts.append(f"{units.duration(loading.batch_s)} to read a batch on this machine, {workers}")
+    return "; ".join(parts) + ". That is no part of the step's time" * bool(parts)
+
+
+def facts(run: Run, base: str | None = None) -> Iterator[Fact]:
+    if run.fit is not None:
+        yield from _memory(run, base)
+    for each in run.stages:
+        yield title(each), _stage(run, each)
+        for sent in each.collectives:
+            yield "", f"{sent.operator} among {sent.ranks:,} ranks: {units.size(sent.bytes)} in {sent.calls:,} calls"
+    if loading := _loading(run):
+        yield "Loading", loading
+    if run.largest is not None:
+        name, value = run.largest
+        found = {None: "A run with another value failed", 0: "No value fits"}.get(value, f"{value} fits, and one more does not")
+        yield f"Largest {name}", found
+
+
+def remarks(run: Run, base: str | None = None) -> Iterator[Fact]:
+    """Each once, with all its lines."""
+    lines: dict[str, list[str]] = defaultdict(list)
+    for line, message in run.assumptions:
+        lines[message] += [place(*line, base)] if line else []
+    doubts = {each.message for each in run.doubts} if run.has_figures else set()
+    for message, places in lines.items():
+        where = ", ".join([*places[:MOST_PLACES], *["…"] * (len(places) > MOST_PLACES)])
+        yield "May need more" if message in doubts else "Assumed", f"{where}: {message}" if where else message
+    if run.uncounted:
+        yield "Uncounted", f"{', '.join(run.uncounted)}: no formula. See floplens.formula"
+
+
+def failure(run: Run, base: str | None = None) -> str:
+    failed = run.failure
+    return ": ".join(filter(None, [place(failed.file, failed.line, base), failed.message])) if failed else ""

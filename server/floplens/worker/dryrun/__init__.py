@@ -1,0 +1,1 @@
+"""Runs a whole script on the virtual machine, until its steps repeat."""

@@ -1,0 +1,190 @@
+"""A counting worker's other job: one attempt at the dry run of a script."""
+
+import builtins
+import os
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import Dataset
+
+from floplens.protocol import wire
+from floplens.protocol.reads import Reads, stamp
+from floplens.protocol.results import Failure
+from floplens.protocol.runs import OUTPUT_FILE, Attempt, RunResult
+from floplens.render import units
+from floplens.worker.dryrun import absent, guessed, patches, rewriting
+from floplens.worker.dryrun.loops import NeedsWholeLoops
+from floplens.worker.dryrun.progress import Finished
+from floplens.worker.dryrun.watch import Watch
+from floplens.worker.load.scripts import Scripts, keep_output
+from floplens.worker.machine import modes
+from floplens.worker.machine.files import disk
+from floplens.worker.process.runtime import Runtime
+from floplens.worker.scenario import failures, retries
+from floplens.worker.tracing.assumptions import EndlessLoop
+from floplens.worker.tracing.failed_calls import failed_calls
+from floplens.worker.tracing.inventory import Scope
+from floplens.worker.tracing.recording import TooManyOperators
+from floplens.worker.tracing.simulation import GENEROUS, NeedsValues, Simulation
+
+MAX_REVERSALS = 3
+_FAILURES = (Exception, SystemExit, TooManyOperators, EndlessLoop)
+
+
+class Job:
+    def __init__(self, runtime: Runtime, request: wire.Message) -> None:
+        self.runtime, self.request = runtime, request
+        self.attempt: Attempt = request["attempt"]
+        self.simulation = Simulation(request["options"].gpu)
+        rewrite = rewriting.with_failures_skipped if self.attempt.skips_failures else rewriting.with_watched_loops
+        self.scripts = Scripts(request["path"], request["buffers"], rewrite)
+        self.scope = Scope(self.scripts.is_users, self._is_users_class)
+        self.next_attempt: Attempt | None = None
+        self._skipped: dict[tuple[str, int], str] = {}
+        self._model: nn.Module | None = None
+        self._batch = guessed.USUAL_BATCH, ""
+        self._is_guessed = False
+        self.simulation.answers.reversed.update(self.attempt.reversed)
+        if self.attempt.computes_more:
+            self.simulation.set_realism(GENEROUS)
+        self.watch = self._new_watch()
+
+    def _is_users_class(self, cls: type) -> bool:
+        path = getattr(sys.modules.get(cls.__module__), "__file__", "")
+        return issubclass(cls, nn.Module) and (cls.__module__ == "__main__" or self.scripts.is_users(path))
+
+    def _new_watch(self) -> Watch:
+        watch = Watch(self.simulation, self.scope, self.attempt)
+        watch.progress.on_step = self._on_step
+        vars(watch.loops)["skip"] = self._skip
+        setattr(builtins, rewriting.HELPER, watch.loops)
+        return watch
+
+    def _on_step(self) -> None:
+        """What follows training may hang or crash, so its figures go ahead."""
+        progress = self.watch.progress
+        self.runtime.channel.send("update", message=f"Step {len(progress.trainings[-1].marks)}")
+        if progress.is_over and not self._is_guessed:
+            self.runtime.channel.send("draft", result=self.watch.result())
+
+    def _prepare(self) -> None:
+        runtime, request = self.runtime, self.request
+        runtime.add_patches(patches.COMMAND_LINE, always=True)
+        runtime.add_patches(patches.for_dry_run(lambda: self.watch))
+        register_optimizer_step_pre_hook(lambda *call: self.watch.progress.before_step(*call))
+        register_optimizer_step_post_hook(lambda *call: self.watch.progress.after_step(*call))
+        keep_output(os.path.join(runtime.guard.scratch, OUTPUT_FILE))
+        runtime.attach(self.scripts)
+        self.scripts.enter(request["command"], request["folder"], request["environment"])
+        runtime.protect(request["options"].guard, "")
+        runtime.start_clock(request["options"].timeout_s)
+
+    def run(self) -> RunResult:
+        self._prepare()
+        with modes.simulating(self.simulation):
+            retries.start_afresh(self.simulation)
+            self.watch.progress.start()
+            try:
+                names = self.scripts.run(self.request["command"])  # noqa: F841  (it holds the script's tensors)
+                if self._skipped:
+                    self._train_on_guess()
+            except Finished:
+                pass
+            except NeedsValues:
+                self.next_attempt = self.attempt._replace(computes_more=True)
+                return RunResult()
+            except NeedsWholeLoops:
+                self.next_attempt = self._with_whole_loops()
+                return RunResult()
+            except _FAILURES as error:
+                if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+                    return self._failed(error)
+            return self._result()
+
+    def _result(self) -> RunResult:
+        self.runtime.guard.lift()
+        return self.watch.result()._replace(is_guessed=self._is_guessed)
+
+    def _with_whole_loops(self) -> Attempt:
+        return self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.cut}))
+
+    def _failed(self, error: BaseException) -> RunResult:
+        """It also says what to try next, where the failure may be our own doing."""
+        if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+            error = error.__context__ if not isinstance(error.code, str) else error
+        attempt, progress, answers = self.attempt, self.watch.progress, self.simulation.answers
+        traceback.print_exception(error)
+        repository, lacks = absent.repository(error), absent.data(error)
+        result = self._result()
+        failure = failures.describe(error, result.trace, self.scope.has_file)
+        untried = [a.line for a in answers.given[-1:] if a.line not in attempt.reversed and not failed_calls(error)]
+        if repository:
+            message = f"The config or the tokenizer of {repository} is not in the Hugging Face cache"
+            return result._replace(failure=failure._replace(message=message), missing_repository=repository)
+        if lacks is not None and not progress.steps:
+            failure = Failure(f"The script's data is not here: {lacks}", failure.file, failure.line, exception="absent")
+            if not attempt.skips_failures:
+                self.next_attempt = attempt._replace(skips_failures=True)
+        elif not progress.is_over and self._with_whole_loops() != attempt._replace(whole_loops=sorted(attempt.whole_loops)):
+            self.next_attempt = self._with_whole_loops()
+        elif not progress.is_over and untried and len(attempt.reversed) < MAX_REVERSALS:
+            self.next_attempt = attempt._replace(reversed=[*attempt.reversed, *untried])
+        return result._replace(failure=failure)
+
+    # Without data
+
+    def _skip(self, line: int, guess: str = "", value: int | None = None) -> int | None:
+        """A statement has failed. Half a model would give wrong figures, so one in a model goes on failing."""
+        frame, error = sys._getframe(1), sys.exc_info()[1]
+        assert error is not None
+        if isinstance(frame.f_locals.get("self"), (nn.Module, Dataset)) or self._is_guessed:
+            raise error
+        self._skipped[frame.f_code.co_filename, line] = guess
+        self.watch.loops.skips += 1
+        self._model = guessed.largest_model(self.watch) or self._model
+        self._batch = guessed.batch_size(self.scope)
+        if self._model is not None and self.watch.progress.optimizers and not guess:
+            self._train_on_guess()
+            raise Finished
+        return value
+
+    def _train_on_guess(self) -> None:
+        before, simulation = self.watch, self.simulation
+        model, (batch, name) = guessed.largest_model(before) or self._model, self._batch
+        if model is None:
+            return
+        self._is_guessed, own = True, {id(weight) for weight in model.parameters()}
+        optimizers = list(before.progress.optimizers.values())
+        theirs = next((o for o in optimizers if any(id(p) in own for g in o.param_groups for p in g["params"])), None)
+        simulation.record_into(None, None)
+        make = guessed.find_input(self.runtime, self.request, simulation, self.scope, model)
+        self.watch = watch = self._new_watch()
+        for module in before.progress.models.living.values():
+            watch.progress.models.built(module)
+        watch.progress.start()
+        guessed.train(watch, make, batch, theirs or torch.optim.AdamW(model.parameters()))
+        shapes = units.shapes(watch.progress.models.model_calls[-1].shapes)
+        size = f"its size is the script's {name}" if name else "so is its size"
+        watch.progress.assume(f"The batch, {shapes}, is a guess; {size}. The script's own loop, with its loss and any autocast, has not run.", None, True)
+        if theirs is None:
+            watch.progress.assume("The optimizer is taken to be AdamW.")
+        for place, guess in self._skipped.items():
+            if guess:
+                watch.progress.assume(f"{guess} is a guess.", place)
+        lines = ", ".join(str(line) for file, line in self._skipped if file == self.scripts.path)
+        watch.progress.assume(f"These lines of the script failed for want of the data, and were left out: {lines}." if lines else "What failed for want of the data was left out.")
+
+    def reads(self) -> Reads:
+        with disk.aside():
+            return Reads({**{path: stamp(path) for path in self.scripts.files}, **disk.reads})
+
+
+def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
+    job = Job(runtime, request)
+    result = job.run()
+    sys.stdout.flush()
+    return {"result": result, "next": job.next_attempt, "reads": job.reads()}

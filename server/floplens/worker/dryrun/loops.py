@@ -1,0 +1,321 @@
+"""Ends a loop once its turns repeat, and counts the rest from those that ran."""
+
+import itertools
+import sys
+import traceback
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from floplens.protocol.runs import Growth
+from floplens.protocol.trace import FORWARD, Line
+from floplens.worker.dryrun import folding
+from floplens.worker.dryrun.folding import TURNS_TO_FOLD, Course, Turn
+from floplens.worker.dryrun.models import PREDICTED, SHORTENED, ModelCall
+from floplens.worker.dryrun.progress import Progress
+from floplens.worker.tracing.simulation import current
+
+MAX_UNLIKE_TURNS = 8
+_WINDOWS = ("block_size", "context_length", "context_size", "n_ctx", "max_seq_len", "seq_len", "n_positions")
+"""The names under which a model keeps the length to which a loop without a cache crops its text."""
+
+Item = TypeVar("Item")
+
+
+class NeedsWholeLoops(BaseException):
+    """What a loop that was cut short has collected goes on into training. The run starts again."""
+
+
+@dataclass
+class Generation:
+    prefill: Turn
+    decode: Turn | None
+    context: int
+    growth: list[Growth] = field(default_factory=list)
+
+
+def window_of(model: object) -> int | None:
+    holders = model, getattr(model, "config", None), getattr(model, "args", None), getattr(model, "cfg", None)
+    values = (getattr(holder, name, None) for name in _WINDOWS for holder in holders)
+    return next((value for value in values if type(value) is int and value > 1), None)
+
+
+class Loop:
+    """One execution of a loop: the user's, or one of a library that tells us of its turns."""
+
+    def __init__(self, loops: "Loops", line: Line | None, total: int | None) -> None:
+        self.loops, self.progress, self.line, self.total = loops, loops.progress, line, total
+        self.frame = 0
+        """The id of that in which it runs."""
+        self.accumulates = False
+        self.calls_models = True
+        """Whether the calls during its turns are its own. Those of a generator may be its consumer's."""
+        self.yields = False
+        self.generates: bool | None = None
+        """None leaves that to be seen from the flow of the data."""
+        self.window: int | None = None
+        self.prompt = 0
+        self.done = 0
+        self.skipped = 0
+        self.began = self.ticked = next(loops.clock)
+        self._turns: list[Turn] = []
+        """Those in which a model ran."""
+        self._first = self._start = self.progress.here()
+        self._operators = self.progress.recording.operators
+        self._skips = loops.skips
+        self._left: Any = None
+        self._gaps: list[float] = []
+        self._is_folded = False
+
+    # For `while left < right`
+
+    def left_is(self, value: Item) -> Item:
+        self._left = value if type(value) is int else None
+        return value
+
+    def right_is(self, value: Item, includes_end: bool) -> Item:
+        if self._left is not None and type(value) is int:
+            self._gaps = [*self._gaps[-1:], abs(value - self._left) + includes_end]
+            if (pace := self._gaps[0] - self._gaps[-1]) > 0:
+                self.total = self.done + int(-(-self._gaps[-1] // pace))
+        return value
+
+    # Turns
+
+    @property
+    def has_stepped(self) -> bool:
+        return len(self.progress.steps) > self._first.step
+
+    def _calls(self, turn: Turn) -> list[ModelCall]:
+        return self.progress.models.model_calls[turn[0].model_call : turn[1].model_call]
+
+    def _end_turn(self) -> bool:
+        """Whether anything happened in it."""
+        self.done, self.ticked = self.done + 1, next(self.loops.clock)
+        if self._operators == self.progress.recording.operators:
+            return False
+        start, self._start, self._operators = self._start, self.progress.here(), self.progress.recording.operators
+        if self._start.model_call > start.model_call:
+            self._turns.append((start, self._start))
+        return True
+
+    def goes_on(self) -> bool:
+        """Call it between two turns."""
+        loops, progress = self.loops, self.progress
+        if not self._end_turn() or not self.calls_models or loops.is_consumer(self):
+            return self._skips == loops.skips
+        if self._start.step > self._first.step:
+            return not progress.is_over or loops.owes_turn(self)
+        if self._start.backward > self._first.backward or not self._can_fold():
+            return self._skips == loops.skips
+        self._fold(None if self.total is None else self.total - self.done)
+        return False
+
+    def micro_batches_to_skip(self) -> int:
+        """The first has no gradients to add to, and the last may synchronise. The second stands for the rest."""
+        if not (self.accumulates and self.total and self.done == len(self._turns) == 2 < self.total - 1):
+            return 0
+        first, second = ([call.signature for call in self._calls(turn)] for turn in self._turns)
+        if first != second or self._start.step > self._first.step:
+            return 0
+        folding.repeat(self.progress.models, self._turns[1], self.total - 2)
+        return self.total - 3
+
+    def _is_fed(self, call: ModelCall) -> bool:
+        """Whether its tokens are those that the call before it has chosen."""
+        calls, at = self.progress.models.model_calls, call.start.model_call
+        if not (at and call.takes_tokens and call.follows_choice) or call.is_generating:
+            return False
+        return bool(call.sources & PREDICTED) or call.length in (1, calls[at - 1].length + 1)
+
+    def _steps(self) -> list[Turn] | None:
+        """Those of its turns that decode, if it is a generation."""
+        if self.generates is not None:
+            return self._turns[1:] if self.generates else None
+        if any(call.is_generating for turn in self._turns[-1:] for call in self._calls(turn)):
+            return None
+        if len(self._turns) < 2 or not all(self._is_fed(self._calls(turn)[0]) for turn in self._turns[1:]):
+            return None
+        first = self._calls(self._turns[0])[0]
+        earlier = self.progress.models.model_calls[first.start.model_call - 1]
+        return self._turns if self._is_fed(first) and not earlier.is_generating else self._turns[1:]
+
+    def _can_fold(self) -> bool:
+        turns, models = self._turns[-TURNS_TO_FOLD:], self.progress.models
+        if len(turns) < TURNS_TO_FOLD or turns[-1][1] != self._start or self.line in self.loops.whole:
+            return False
+        if self.total is not None and self.total <= self.done:
+            return False
+        if (steps := self._steps()) is not None:
+            is_regular = len(steps) >= TURNS_TO_FOLD and folding.are_alike(models, turns)
+            return is_regular or len(steps) >= MAX_UNLIKE_TURNS
+        if any(call.has_gradients for call in self._calls(turns[-1])) and self._keeps_graph(turns):
+            return False
+        first, *others = ([call.signature for call in self._calls(turn)] for turn in turns[-2:])
+        return (first == others[0] and len(self._turns) == self.done) or len(self._turns) >= MAX_UNLIKE_TURNS
+
+    def _keeps_graph(self, turns: list[Turn]) -> bool:
+        """Whether what a model made in the first turn is still there, as it is for a backward to come."""
+        recording = self.progress.recording
+        kept = (each for each in recording.allocations[turns[0][0].allocation : turns[0][1].allocation])
+        return any(each.end > self._start.row and recording.row(each.start).call for each in kept if each.start < self._start.row)
+
+    def _fold(self, left: int | None) -> None:
+        """With `left` turns to go, if that is known."""
+        progress, models, turns = self.progress, self.progress.models, self._turns[-TURNS_TO_FOLD:]
+        self._is_folded, self.skipped, steps = True, left or 0, self._steps()
+        if left is None:
+            message = f"This loop's length is not known. Its first {self.done} turns are counted."
+            progress.assume(message, self.line, steps is not None or bool(folding.collected(models, turns)))
+        if left != 0 and self.frame and self.line is not None:
+            self.loops.cut.append(self.line)
+        if steps is not None:
+            self._fold_generation(steps, left or 0)
+            return
+        if len({tuple(call.signature for call in self._calls(turn)) for turn in self._turns}) > 2:
+            message = f"This loop's batches differ in size. The first {self.done} are counted, and the rest as the last of them."
+            progress.assume(message, self.line, may_hide_memory=True)
+        share = len(self._turns) / self.done
+        folding.grow(models, turns, round((left or 0) * share), None)
+        folding.repeat(models, turns[-1], round((left or 0) * share) + 1)
+
+    def _fold_generation(self, steps: list[Turn], left: int) -> None:
+        models, prefill = self.progress.models, self._turns[0]
+        if len(steps) == len(self._turns):
+            prefill = models.model_calls[prefill[0].model_call - 1].start, prefill[0]
+        calls = [call for turn in (prefill, *steps) for call in self._calls(turn)]
+        context = (self.prompt or calls[0].length) + len(steps)
+        generation = Generation(prefill, steps[-1] if steps else None, context + left + 1)
+        folding.mark_cache(models, [prefill, *steps[:1], *steps[1:][-TURNS_TO_FOLD:]])
+        turns = steps[-TURNS_TO_FOLD:]
+        if len(turns) == TURNS_TO_FOLD and folding.are_alike(models, turns):
+            window = self.window or (self.loops.last_window if calls[-1].length > 1 else None)
+            course = Course(context, left if window is None else max(min(left, window - context), 0))
+            generation.growth = folding.growth(models, turns, left) if window is None else []
+            folding.grow(models, turns, left, course)
+            folding.average(models, turns, len(steps), left, course)
+            if course.growing < left:
+                self.progress.assume(f"The context is taken to stop growing at {window:,} tokens.", self.line)
+        elif left:
+            message = f"No three steps of this generation are alike. All are counted as step {len(steps)}."
+            self.progress.assume(message, self.line, may_hide_memory=True)
+        for turn in steps:
+            folding.repeat(models, turn, len(steps) + left if turn is steps[-1] else 0)
+        for call in calls:
+            call.is_generating = True
+        self.loops.generations.append(generation)
+
+    def close(self) -> None:
+        """A generation that ends before it can be cut is one all the same."""
+        if not self._is_folded and self.progress.models.model_calls[self._first.model_call :]:
+            self._end_turn()
+            if self._turns and self.calls_models and self._start.backward == self._first.backward:
+                if (steps := self._steps()) is not None:
+                    self._fold_generation(steps, 0)
+        self._is_folded = True
+
+
+class Loops:
+    """What the code that `rewriting.py` has changed calls."""
+
+    def __init__(self, progress: Progress, whole: Collection[Line]) -> None:
+        self.progress, self.whole = progress, whole
+        self.running: list[Loop] = []
+        """The user's, outermost first."""
+        self.cut: list[Line] = []
+        self.generations: list[Generation] = []
+        self.clock = itertools.count()
+        self.skips = 0
+        """How many failing statements have been passed over."""
+        self.last_window: int | None = None
+        self._length: int | None = None
+        self._periodic: dict[Line, bool] = {}
+        """Whether each condition of that kind has held yet."""
+        self._has_paid = False
+        progress.loop_line = lambda: next((loop.line for loop in self.running[::-1] if not loop.yields), None)
+        progress.models.on_call = self._on_call
+
+    @property
+    def _is_in_model(self) -> bool:
+        """Or in anything else whose loops are to be left alone."""
+        recording = self.progress.recording
+        is_watched = current.simulation is not None and current.simulation.recording is recording
+        return bool(self.progress.models.open) or recording.phase != FORWARD or not is_watched
+
+    def _on_call(self, call: ModelCall) -> None:
+        if call.sources & SHORTENED and call.has_gradients and self.cut:
+            raise NeedsWholeLoops
+        models = self.progress.models
+        if call.length > 1:
+            self.last_window = window_of(models.modules[call.layer])
+        if any(not loop.calls_models for loop in self.running):
+            frames = {id(frame) for frame, _ in traceback.walk_stack(None)}
+            for loop in self.running:
+                loop.calls_models |= loop.frame in frames
+
+    def is_consumer(self, loop: Loop) -> bool:
+        """Whether the turns that it sees are those of another loop, which knows more about them."""
+        if loop.frame:
+            return any(other.yields and other.calls_models for other in self.running[self.running.index(loop) + 1 :])
+        return False
+
+    def owes_turn(self, loop: Loop) -> bool:
+        """One more, in which all that the loop does only now and then is done."""
+        owes, self._has_paid = not self._has_paid and not all(self._periodic.values()), True
+        return owes and bool(loop.frame)
+
+    def sized(self, items: Item) -> Item:
+        if hasattr(type(items), "__len__") and not isinstance(items, Tensor):
+            with suppress(Exception):
+                self._length = len(items)  # type: ignore[arg-type]
+        return items
+
+    def over(self, items: Iterable[Any], line: int, yields: bool, accumulates: bool) -> Iterable[Any]:
+        total, self._length = self._length, None
+        if self._is_in_model:
+            return items
+        total = len(items) if isinstance(items, Tensor) and items.dim() else total
+        return self.turns(self._start(total, line, yields, accumulates), iter(items))
+
+    def repeat(self, line: int, yields: bool, accumulates: bool) -> Iterable[Loop]:
+        loop = self._start(None, line, yields, False)
+        return itertools.repeat(loop) if self._is_in_model else self.turns(loop, itertools.repeat(loop))
+
+    def _start(self, total: int | None, line: int, yields: bool, accumulates: bool) -> Loop:
+        frame = sys._getframe(2)
+        loop = Loop(self, (frame.f_code.co_filename, line), total)
+        loop.frame, loop.accumulates, loop.yields, loop.calls_models = id(frame), accumulates, yields, not yields
+        return loop
+
+    def turns(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
+        self.running.append(loop)
+        try:
+            while True:
+                try:
+                    yield next(items)  # with no name for it here, which would keep it alive
+                except StopIteration:
+                    return
+                if not loop.goes_on():
+                    return
+                for _ in range(loop.micro_batches_to_skip() if loop.accumulates else 0):
+                    next(items)
+        finally:
+            self.running.remove(loop)
+            loop.close()
+
+    def periodic(self, holds: Any, line: int) -> Any:
+        """Once the steps repeat, such a condition holds at its next turn, so that evaluation is not missed."""
+        frame = sys._getframe(1)
+        if type(holds) is not bool or not any(loop.frame == id(frame) for loop in self.running):
+            return holds
+        place = frame.f_code.co_filename, line
+        is_due = self.progress.is_over and not self._periodic.get(place) and self._trains_in(id(frame))
+        self._periodic[place] = self._periodic.get(place, False) or holds or is_due
+        return holds or is_due
+
+    def _trains_in(self, frame: int) -> bool:
+        innermost = next(loop for loop in reversed(self.running) if loop.frame == frame)
+        return innermost.has_stepped

@@ -1,0 +1,67 @@
+"""The patches that only a dry run has, each with its reason. `machine/patches.py` has all others."""
+
+import multiprocessing.context  # noqa: F401  (a patch reaches only what has been imported)
+from collections.abc import Callable
+from typing import Any
+
+import torch.multiprocessing.spawn  # noqa: F401
+
+from floplens.worker.dryrun import batches, surroundings
+from floplens.worker.dryrun.watch import Watch
+from floplens.worker.machine.patching import Patch, Replacement, returning
+
+COMMAND_LINE = [
+    Patch("argparse", "ArgumentParser.parse_known_args", surroundings.as_it_was, "A script has one"),
+]
+_LIGHTNING = " ".join(f"{name}.loops.training_epoch_loop" for name in ("lightning.pytorch", "pytorch_lightning"))
+_FETCH = "torch.utils.data._utils.fetch"
+
+
+def for_dry_run(watch: Callable[[], Watch]) -> list[Patch]:
+    def by(method: Callable[[Watch], Replacement]) -> Replacement:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return method(watch())(*args, **kwargs)
+
+        return call
+
+    # fmt: off
+    return [
+        Patch("torch.nn", "Module.__init__ Module.__setstate__", by(lambda w: w.build_layer),
+              "A layer that is called may be part of another"),
+        Patch("torch.optim", "Optimizer.__init__", by(lambda w: w.build_optimizer),
+              "Without one, each backward is a step"),
+        Patch("torch.autograd", "_engine_run_backward", by(lambda w: w.backward), "Its rows are of another phase"),
+        Patch("torch.utils.data", "DataLoader.__iter__", by(lambda w: w.batches.start), "No workers are started"),
+        Patch("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter._next_data", by(lambda w: w.batches.next),
+              "A library's loop ends with its batches"),
+        Patch(_FETCH, "_MapDatasetFetcher.fetch _IterableDatasetFetcher.fetch", by(lambda w: w.batches.fetch),
+              "Samples are real, since their sizes depend on the data"),
+        Patch("datasets.arrow_dataset", "Dataset.map Dataset.filter", batches.first_rows,
+              "They take as long as the data is large"),
+        Patch("transformers.generation.utils", "GenerationMixin.generate", by(lambda w: w.frameworks.generate),
+              "A few tokens stand for all"),
+        Patch("transformers.generation.stopping_criteria", "StoppingCriteriaList.__call__",
+              by(lambda w: w.frameworks.stop_generating), "Likewise"),
+        Patch("transformers.generation.utils", "DeferredStopCheck.is_supported", returning(False),
+              "It would run one step more"),
+        Patch("transformers.trainer_callback", "CallbackHandler.on_step_end",
+              by(lambda w: w.frameworks.end_trainers_step), "Training ends once its steps repeat"),
+        Patch(_LIGHTNING, "_TrainingEpochLoop.on_advance_end", by(lambda w: w.frameworks.end_lightnings_step),
+              "Likewise"),
+        Patch("transformers.trainer", "Trainer.training_step", by(lambda w: w.frameworks.train_on_micro_batch),
+              "A few micro-batches stand for all"),
+        Patch("transformers.trainer", "Trainer.init_hf_repo Trainer.push_to_hub Trainer._push_from_checkpoint",
+              returning(None), "Nothing is uploaded"),
+        Patch("diffusers.pipelines.pipeline_utils", "DiffusionPipeline.progress_bar",
+              by(lambda w: w.frameworks.denoise), "A few steps of denoising stand for all"),
+        Patch("torch safetensors.torch", "save save_file", surroundings.save_shapes, "A file holds no GPU memory"),
+        Patch("torch", "compile", surroundings.compile_eagerly, "The figures must say that it is left out"),
+        Patch("subprocess", "Popen._execute_child", surroundings.skip_program, "Nothing else is started"),
+        Patch("os", "system", surroundings.skip_shell, "Likewise"),
+        Patch("multiprocessing.context", "BaseContext.Pool", surroundings.pool_of_threads, "Likewise"),
+        Patch("multiprocessing", "Pool", lambda original, *args, **kwargs:
+              surroundings.pool_of_threads(original, None, *args, **kwargs), "Likewise"),
+        Patch("torch.multiprocessing", "spawn start_processes", surroundings.first_process, "Likewise"),
+        Patch("builtins", "input", surroundings.Keyboard().answer, "Nobody is there to type"),
+    ]
+    # fmt: on

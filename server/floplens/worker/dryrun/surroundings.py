@@ -1,0 +1,90 @@
+"""What a script finds around it in a dry run: no other programs, no processes of its own, nobody to ask."""
+
+import multiprocessing.pool
+import os
+import sys
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from floplens.source.project import is_installed
+from floplens.worker.dryrun.progress import Finished
+from floplens.worker.machine.cuda import running
+from floplens.worker.tracing import private
+from floplens.worker.tracing.storages import META, ORDINARY
+
+TYPED = "Tell me about the history of the steam engine, in a few sentences."
+
+
+def _note_program(command: Any) -> None:
+    """Libraries ask programs about the machine all the time, and manage without an answer."""
+    caller = sys._getframe(3)
+    while caller.f_back is not None and caller.f_globals.get("__name__") == "subprocess":
+        caller = caller.f_back
+    if not is_installed(caller.f_code.co_filename):
+        words = str(command).split() if isinstance(command, (str, bytes, os.PathLike)) else list(map(str, command))
+        running().assume(f"`{' '.join(words[:2])}` was not started. It was taken to succeed, and to print nothing.")
+
+
+def skip_program(original: Any, process: Any, command: Any, *args: Any, **kwargs: Any) -> None:
+    _note_program(command)
+    names = original.__code__.co_varnames[2 : original.__code__.co_argcount]
+    given = dict(zip(names, args, strict=False))
+    process.returncode, process.pid = 0, 0
+    process._close_pipe_fds(*(given[name] for name in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split()))
+
+
+def skip_shell(original: Any, command: Any) -> int:
+    _note_program(command)
+    return 0
+
+
+def pool_of_threads(original: Any, context: Any, processes: Any = None, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("maxtasksperchild", None)
+    return multiprocessing.pool.ThreadPool(1, *args[:2], **kwargs)
+
+
+def first_process(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> None:
+    if nprocs > 1:
+        running().assume(f"Of the {nprocs} processes, the first is counted.")
+    fn(0, *args)
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        self._has_typed = False
+
+    def answer(self, original: Any, *args: Any) -> str:
+        if self._has_typed:
+            raise Finished
+        self._has_typed = True
+        running().assume(f"The script asks for input once, and gets {TYPED!r}", may_hide_memory=True)
+        return TYPED
+
+
+def save_shapes(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+    """What is kept in the place of the file must not keep the GPU's tensors alive."""
+    simulation = running()
+
+    def shape_of(tensor: Tensor) -> Tensor:
+        if type(tensor) not in ORDINARY or simulation.is_real(tensor):
+            return tensor
+        made = simulation.phantom_like(tensor)
+        simulation.storages.of(made).memory = META
+        return made
+
+    with private.without_modes():
+        saved = tree_map_only(Tensor, shape_of, saved)
+    return original(saved, *args, **kwargs)
+
+
+def compile_eagerly(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("disable"):
+        running().assume("torch.compile is left out. The compiled code is often faster, and may need less memory.")
+    return original(*args, **kwargs)
+
+
+def as_it_was(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Undoes a patch that every worker has."""
+    return original.__wrapped__(*args, **kwargs)
