@@ -1,5 +1,5 @@
 /** The model's name, totals, input and verdict, and the pickers that write the settings. */
-import type { Target, View } from "../src/protocol";
+import type { ShownRun, Target, View } from "../src/protocol";
 import { Growth, Link, Picker, PlaceLink } from "./controls";
 import { run, send } from "./host";
 import { Remarks } from "./Remarks";
@@ -13,16 +13,23 @@ const OPTIMIZERS = {
   "sgd-momentum": "SGD, momentum",
   none: "No optimizer",
 };
-const VERDICT_CLASSES = { fits: "good", marginal: "warning", "does not fit": "error" };
+const VERDICT_CLASSES = {
+  fits: "good",
+  "fits so far": "warning",
+  marginal: "warning",
+  "does not fit": "error",
+};
 
-function Totals({ view: { total, memory, target, measurement, uncounted, baseline } }: { view: View }) {
+function Totals({ view }: { view: View }) {
+  const { total, memory, target, measurement, uncounted, baseline } = view;
   const least = uncounted.length ? "at least " : "";
   const growth = baseline?.growth;
   const figures = [
     [count(total.params), "params", growth?.params],
     [least + quantity(total.flops, "FLOPs"), "", growth?.flops],
     [least + quantity(total.macs, "MACs"), "", growth?.macs],
-    memory && [size(memory.peak_bytes), "peak", growth?.peak],
+    view.run?.rate ? [view.run.rate, ""] : null,
+    memory && !view.run && [size(memory.peak_bytes), "peak", growth?.peak],
     target &&
       total.forecast_s !== null && [
         `${least}~${duration(total.forecast_s)}`,
@@ -46,17 +53,22 @@ function Totals({ view: { total, memory, target, measurement, uncounted, baselin
   );
 }
 
-function Pickers({ view, targets }: { view: View; targets: Target[] }) {
-  const { target } = view;
+function TargetPicker({ view: { target }, targets }: { view: View; targets: Target[] }) {
   const known = target && !targets.some(({ name }) => name === target.name) ? [target, ...targets] : targets;
   return (
+    <Picker
+      label="Target"
+      value={target?.name ?? ""}
+      options={[["", "Default target"], ...known.map(({ name, label }) => [name, label] as const)]}
+      onPick={(value) => send({ type: "set", key: "target", value })}
+    />
+  );
+}
+
+function Pickers({ view, targets }: { view: View; targets: Target[] }) {
+  return (
     <div class="pickers">
-      <Picker
-        label="Target"
-        value={target?.name ?? ""}
-        options={[["", "Default target"], ...known.map(({ name, label }) => [name, label] as const)]}
-        onPick={(value) => send({ type: "set", key: "target", value })}
-      />
+      <TargetPicker view={view} targets={targets} />
       <Picker
         label="Precision"
         value={view.precision ?? ""}
@@ -95,27 +107,94 @@ function Measurement({ view: { measurement } }: { view: View }) {
   );
 }
 
-export function Header({ view, targets }: { view: View; targets: Target[] }) {
-  const { scenario, fit, error } = view;
+function Title({ view }: { view: View }) {
   const names = [...new Set([...view.models.map(({ name }) => name), view.name])];
+  return (
+    <>
+      {names.length > 1 ? (
+        <Picker
+          label={view.run ? "Stage" : "Model"}
+          value={view.name}
+          options={names.map((name) => [name, name] as const)}
+          onPick={(name) => send({ type: "show", name })}
+        />
+      ) : (
+        <h1>{view.name}</h1>
+      )}
+      {view.stale && (
+        <span class="badge" title="These are the figures of the last version that ran">
+          stale
+        </span>
+      )}
+    </>
+  );
+}
+
+function Failure({ view: { error } }: { view: View }) {
+  return (
+    error && (
+      <p class="failure" role="alert">
+        {error.message} <PlaceLink place={error.place} />
+      </p>
+    )
+  );
+}
+
+function RunHeader({ view, shown, targets }: { view: View; shown: ShownRun; targets: Target[] }) {
+  const { fit } = view;
+  return (
+    <header>
+      {fit && (
+        <p class={`verdict run ${VERDICT_CLASSES[fit.verdict]}`}>
+          {fit.text} <PlaceLink place={shown.place} />
+        </p>
+      )}
+      <Failure view={view} />
+      <p class="input">
+        <span class="quiet">Dry run </span>
+        <Link title="Click to change it" onClick={() => run("changeDryRun")}>
+          {shown.command}
+        </Link>
+      </p>
+      {shown.doubts.map(({ message, place }) => (
+        <p key={message} class="notes warning">
+          {message} <PlaceLink place={place} />
+        </p>
+      ))}
+      <div class="title">
+        <Title view={view} />
+        <TargetPicker view={view} targets={targets} />
+      </div>
+      {(view.status === "ok" || view.stale) && view.layers.length > 0 && <Totals view={view} />}
+      {shown.facts.length > 0 && (
+        <details class="notes facts">
+          <summary>The whole run</summary>
+          <ul>
+            {shown.facts.map(({ name, text }) => (
+              <li key={text}>
+                <b>{name}</b> {text}
+              </li>
+            ))}
+          </ul>
+        </details>
+      )}
+      <Remarks view={view} />
+      <p class="notes">
+        <Link onClick={() => run("dryRun")}>Run again</Link> ·{" "}
+        <Link onClick={() => run("showDryRunOutput")}>Output</Link> ·{" "}
+        <Link onClick={() => run("clearDryRun")}>Clear</Link>
+      </p>
+    </header>
+  );
+}
+
+export function Header({ view, targets }: { view: View; targets: Target[] }) {
+  const { scenario, fit } = view;
+  if (view.run) return <RunHeader view={view} shown={view.run} targets={targets} />;
   return (
     <header>
       <div class="title">
-        {names.length > 1 ? (
-          <Picker
-            label="Model"
-            value={view.name}
-            options={names.map((name) => [name, name] as const)}
-            onPick={(name) => send({ type: "show", name })}
-          />
-        ) : (
-          <h1>{view.name}</h1>
-        )}
-        {view.stale && (
-          <span class="badge" title="These are the figures of the last version that ran">
-            stale
-          </span>
-        )}
+        <Title view={view} />
         <button
           type="button"
           class="primary"
@@ -142,11 +221,7 @@ export function Header({ view, targets }: { view: View; targets: Target[] }) {
         ))}
       </p>
       {scenario.preparation.length > 0 && <p class="input quiet">Then {scenario.preparation.join("; ")}</p>}
-      {error && (
-        <p class="failure" role="alert">
-          {error.message} <PlaceLink place={error.place} />
-        </p>
-      )}
+      <Failure view={view} />
       {(view.status === "ok" || view.stale) && <Totals view={view} />}
       {fit && <p class={`verdict ${VERDICT_CLASSES[fit.verdict]}`}>{fit.text}</p>}
       <Measurement view={view} />

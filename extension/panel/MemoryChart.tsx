@@ -18,6 +18,7 @@ const PARTS = {
   Inputs: "inputs_bytes",
   Gradients: "gradients_bytes",
   "Optimizer state": "optimizer_bytes",
+  "Key-value cache": "cache_bytes",
   Activations: "activations_bytes",
   Temporaries: "temporaries_bytes",
 } as const;

@@ -21,6 +21,7 @@ export function premises({
   target,
   total,
   memory,
+  run,
 }: View): string {
   return JSON.stringify([
     uri,
@@ -32,6 +33,7 @@ export function premises({
     target?.name,
     total.flops,
     memory?.peak_bytes,
+    run?.command,
   ]);
 }
 
@@ -130,10 +132,10 @@ export function WhatIf({ view }: { view: View }) {
 
   const button = (asks: Question, text: string) => (
     <button
-      key={asks}
+      key={text}
       type="button"
       class="secondary"
-      aria-pressed={asks === question}
+      aria-pressed={JSON.stringify(asks) === JSON.stringify(question)}
       onClick={() => pose(asks)}
     >
       {text}
@@ -141,8 +143,9 @@ export function WhatIf({ view }: { view: View }) {
   );
 
   function result() {
-    if (!question) return <p class="empty">Each answer traces the model again, with one thing changed.</p>;
-    if (!answer) return <p class="empty">Tracing…</p>;
+    const each = view.run ? "takes several dry runs" : "traces the model again";
+    if (!question) return <p class="empty">Each answer {each}, with one thing changed.</p>;
+    if (!answer) return <p class="empty">{view.run ? "Running…" : "Tracing…"}</p>;
     if (answer.error)
       return (
         <p class="empty" role="alert">
@@ -151,12 +154,24 @@ export function WhatIf({ view }: { view: View }) {
       );
     return (
       <>
-        {question !== "remedies" && <Sweep axis={question} trials={answer.trials} target={view.target} />}
+        {typeof question === "string" && question !== "remedies" && (
+          <Sweep axis={question} trials={answer.trials} target={view.target} />
+        )}
         <Trials trials={answer.trials} withSavings={question === "remedies"} />
       </>
     );
   }
 
+  if (view.run)
+    return (
+      <>
+        <div class="toolbar questions">
+          {button({}, "On every GPU")}
+          {view.run.arguments.map((argument) => button({ argument }, `Largest ${argument}`))}
+        </div>
+        {result()}
+      </>
+    );
   return (
     <>
       <div class="toolbar questions">{button("remedies", "What would save memory?")}</div>

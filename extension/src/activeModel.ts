@@ -25,6 +25,8 @@ function withCanonicalUris(view: View): View {
   const holders = [
     view.error,
     view.memory,
+    view.run,
+    ...(view.run?.doubts ?? []),
     ...view.scenario.sources,
     ...view.assumptions,
     ...view.advice,
@@ -42,6 +44,7 @@ function withCanonicalUris(view: View): View {
 }
 
 function modelAbove(view: View, line: number): string | undefined {
+  if (view.run) return view.name;
   return view.models.toSorted((a, b) => a.line - b.line).findLast((model) => model.line <= line)?.name;
 }
 

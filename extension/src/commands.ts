@@ -1,12 +1,13 @@
 /** The commands of the lenses, the palette, the menus and the panel. */
 import { commands, type Disposable, type ExtensionContext, Uri, window, workspace } from "vscode";
 import type { ActiveModel } from "./activeModel";
+import { DryRuns, showOutput } from "./dryRun";
 import { exportModel } from "./export";
 import type { FolderServer, Host } from "./folderServer";
 import { chooseInterpreter } from "./interpreterPicker";
 import type { Panel } from "./panel";
 import { messageOf, withoutLinks } from "./plainText";
-import { profile } from "./profile";
+import { withProgress } from "./progress";
 import type { ModelRef } from "./protocol";
 import { editScenario } from "./scenarioPicker";
 import { isPython, type Servers } from "./servers";
@@ -53,12 +54,29 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
       if (reply?.error) throw new Error(reply.error);
     });
 
+  const dryRuns = new DryRuns(servers, context.workspaceState);
+  const dryRun = (asksAgain: boolean) =>
+    onModel(async (server, ref) => {
+      // The panel names one of its stages, in whichever of the run's files is open.
+      const uri = (ref.name && model.view?.run?.script) || ref.uri;
+      if (await dryRuns.run(server, uri, asksAgain))
+        await Promise.all([model.show({ uri: ref.uri }), panel.reveal()]);
+    });
+
   const handlers: Record<string, (argument: Argument) => unknown> = {
     count,
     profile: onModel(async (server, ref) => {
       const [view] = await Promise.all([model.show(ref), panel.reveal()]);
-      await profile(servers, server, { ...ref, name: ref.name ?? view?.name });
+      const name = ref.name ?? (view?.run ? undefined : view?.name);
+      const outcome = await withProgress(servers, ref.uri, `Profiling ${name ?? "the model"}`, (token) =>
+        server.request("floplens/measure", { ...ref, name }, token),
+      );
+      if (outcome?.error) throw new Error(`Profile failed: ${outcome.error}`);
     }),
+    dryRun: dryRun(false),
+    changeDryRun: dryRun(true),
+    showDryRunOutput: onModel(showOutput),
+    clearDryRun: onModel((server) => server.request("floplens/clearRun", {})),
     editScenario: onModel(async (server, ref) => {
       const name = ref.name ?? (await model.show(ref))?.name;
       if (!name) throw new Error("FlopLens has counted no model in this file.");

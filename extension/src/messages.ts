@@ -6,7 +6,8 @@ export type Absence =
   | { reason: "hidden" | "busy" | "no model" | "no file" }
   | { reason: "interpreter" | "server"; problem: string };
 
-export type Question = "remedies" | Axis;
+/** Of a dry run: the largest value of that argument, or without one, the run on every GPU. */
+export type Question = "remedies" | Axis | { argument?: string };
 
 export interface Answer {
   trials: Trial[];
@@ -29,6 +30,10 @@ export const PANEL_COMMANDS = [
   "showLog",
   "openSample",
   "unpinBaseline",
+  "dryRun",
+  "changeDryRun",
+  "showDryRunOutput",
+  "clearDryRun",
 ] as const;
 
 export type FromPanel =

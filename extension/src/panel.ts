@@ -123,9 +123,11 @@ export class Panel implements WebviewViewProvider, Disposable {
     const ref = view && { uri: view.uri, name: view.name };
     const reply =
       ref &&
-      (await (question === "remedies"
-        ? server?.request("floplens/remedies", ref)
-        : server?.request("floplens/sweep", { ...ref, axis: question })));
+      (await (typeof question === "object"
+        ? server?.request("floplens/varyRun", question)
+        : question === "remedies"
+          ? server?.request("floplens/remedies", ref)
+          : server?.request("floplens/sweep", { ...ref, axis: question })));
     if (!reply) throw new Error("There is no model to trace.");
     return { trials: "remedies" in reply ? reply.remedies : reply.points, error: reply.error };
   }

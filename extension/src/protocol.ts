@@ -1,6 +1,6 @@
 // scripts/write_protocol.py writes this file from floplens/protocol/editor.py. Lines count from 0.
 
-export type Verdict = "fits" | "marginal" | "does not fit";
+export type Verdict = "fits" | "fits so far" | "marginal" | "does not fit";
 
 export type Axis = "batch" | "length" | "resolution";
 
@@ -75,6 +75,7 @@ export interface Memory {
   inputs_bytes: number;
   gradients_bytes: number;
   optimizer_bytes: number;
+  cache_bytes: number;
   activations_bytes: number;
   temporaries_bytes: number;
   place: FileLine | null;
@@ -159,6 +160,27 @@ export interface Measurement {
   notes: string[];
 }
 
+export interface Fact {
+  name: string;
+  text: string;
+}
+
+/** The dry run of which a view is one stage. */
+export interface ShownRun {
+  /** Its URI. */
+  script: string;
+  command: string;
+  /** Of this stage, in samples or tokens a second. */
+  rate: string;
+  facts: Fact[];
+  /** Of the peak, or of the line that would run out of memory. */
+  place: FileLine | null;
+  /** Why it may need more memory. */
+  doubts: Remark[];
+  /** Those of the script that have a whole number. */
+  arguments: string[];
+}
+
 export interface View {
   uri: string;
   name: string;
@@ -182,6 +204,7 @@ export interface View {
   memory: Memory | null;
   fit: Fit | null;
   measurement: Measurement | null;
+  run: ShownRun | null;
 }
 
 /** The named model, else the one at the line, else the file's main one. */
@@ -255,6 +278,31 @@ export interface ExportTo extends ModelRef {
   path: string;
 }
 
+export interface Launch {
+  command: string;
+  cwd: string;
+}
+
+export interface OfferedLaunch extends Launch {
+  /** Where the project has it; empty for the script with no arguments. */
+  origin: string;
+}
+
+export interface DryRun extends Launch {
+  uri: string;
+  fetch?: boolean;
+}
+
+export interface DryRunOutcome extends Outcome {
+  /** The Hugging Face model whose config it needs, which `fetch` would download. */
+  missing_repository: string;
+}
+
+/** The largest value of that argument, or without one, the run on every GPU. */
+export interface RunQuestion {
+  argument?: string;
+}
+
 export interface Pin {
   uri: string;
   pinned: boolean;
@@ -282,5 +330,10 @@ export interface Requests {
   "floplens/sweep": [SweepAlong, Sweep];
   "floplens/export": [ExportTo, Outcome];
   "floplens/pin": [Pin, Outcome];
+  "floplens/launches": [ModelRef, OfferedLaunch[]];
+  "floplens/run": [DryRun, DryRunOutcome];
+  "floplens/varyRun": [RunQuestion, Sweep];
+  "floplens/runOutput": [object, string];
+  "floplens/clearRun": [object, null];
   "floplens/targets": [object, Target[]];
 }

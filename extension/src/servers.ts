@@ -23,7 +23,9 @@ export function isPython(document: TextDocument): boolean {
 }
 
 export function mentionsTorch(document: TextDocument): boolean {
-  return /\b(?:import|from)\s+torch|\btorch\.\w/.test(document.getText());
+  return /\b(?:import|from)\s+(?:torch|transformers|diffusers|lightning|pytorch_lightning|trl)|\btorch\.\w/.test(
+    document.getText(),
+  );
 }
 
 const keyOf = (folder: WorkspaceFolder | undefined) => folder?.uri.toString() ?? "";

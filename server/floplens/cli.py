@@ -5,14 +5,18 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from floplens.config.options import OPTIMIZERS, choose
 from floplens.source.scenario import PRECISIONS
 from floplens.version import __version__
 
+if TYPE_CHECKING:
+    from floplens.api.report import Report
+
 OK, FAILED, MISUSED, INTERRUPTED = 0, 1, 2, 130
+_TARGET = "a name from 'floplens targets'; default: the local GPU, else h100"
 
 
 def _counting_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -23,13 +27,11 @@ def _counting_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _profile(arguments: argparse.Namespace) -> int:
-    from floplens.api import formats
     from floplens.api.report import Report
     from floplens.api.session import Session
     from floplens.render.terminal import tables
 
-    saved = {path: formats.format_of(path) for path in arguments.output}
-    printed = "json" if arguments.json else choose("format", arguments.format, ("table", *formats.FORMATS))
+    show = _shower(arguments)
     options = {name: getattr(arguments, name) for name in ("measure", "device", "remedies", "sweep")}
     options["largest_batch"] = bool(arguments.train or arguments.largest_batch)
     with tables.console(stderr=True).status("Counting"), Session() as session:
@@ -39,13 +41,86 @@ def _profile(arguments: argparse.Namespace) -> int:
         ]
     models = [model for each in reports for model in each._models]
     report = Report(models, reports[0]._classes, arguments.depth)
-    if printed == "table":
-        tables.console().print(report)
-    else:
-        _print(formats.FORMATS[printed](report, None))
-    for path, name in saved.items():
-        formats.save(path, formats.FORMATS[name](report, None))
+    show(report)
     return OK if report._models and all(model.ok for model in report._models) else FAILED
+
+
+def _wants_to_fetch(repository: str) -> bool:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    print(
+        f"Fetch the config and tokenizer of {repository}, without its weights? [y/N] ",
+        end="",
+        file=sys.stderr,
+    )
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from floplens.api.session import Session
+    from floplens.compare import budgets
+    from floplens.compare.changes import Comparison, sides_of_run
+    from floplens.render.terminal import tables
+
+    show, limits, notes = (
+        _shower(arguments),
+        list(map(budgets.parse, arguments.budget)),
+        tables.console(stderr=True),
+    )
+    if any(limit.is_growth for limit in limits):
+        raise ValueError("a budget of growth needs an earlier run. Use `floplens diff --run`")
+    words = [*["-m", *arguments.module] * bool(arguments.module), *arguments.command]
+    words = words[words[:1] == ["--"] :]
+    names = "cwd target gpus nodes timeout_s measure device every_gpu largest".split()
+    options = {name: getattr(arguments, name) for name in names}
+    with Session() as session:
+
+        def attempt(fetch: bool) -> "Report":
+            with notes.status("Starting") as status:
+                session._on_update = lambda message: status.update(tables.plain(message))
+                return session.run(words, **options, fetch=fetch)
+
+        report = attempt(arguments.fetch)
+        assert report._run is not None
+        if (
+            (missing := report._run.result.missing_repository)
+            and not arguments.fetch
+            and _wants_to_fetch(missing)
+        ):
+            report = attempt(True)
+    run, report._depth = report._run, arguments.depth
+    assert run is not None
+    if arguments.show_output:
+        notes.print(tables.plain(run.result.output), soft_wrap=True)
+    show(report)
+    if run.result.missing_repository and not arguments.fetch:
+        notes.print("With --fetch, FlopLens downloads the config and the tokenizer, and never the weights.")
+    sides = sides_of_run(report.to_dict()["run"])[:1] if limits else []
+    breaches = [
+        breach for side in sides for limit in limits if (breach := limit.breach(Comparison(None, side)))
+    ]
+    for breach in breaches:
+        notes.print(tables.plain(f"Over budget: {breach}", "red"))
+    return FAILED if run.failure or run.not_measured or breaches else OK
+
+
+def _shower(arguments: argparse.Namespace) -> Callable[["Report"], None]:
+    """It prints and saves a report. A wrong format is refused before any work."""
+    from floplens.api import formats
+    from floplens.render.terminal import tables
+
+    saved = {path: formats.format_of(path) for path in arguments.output}
+    printed = "json" if arguments.json else choose("format", arguments.format, ("table", *formats.FORMATS))
+
+    def show(report: "Report") -> None:
+        if printed == "table":
+            tables.console().print(report)
+        else:
+            _print(formats.FORMATS[printed](report, None))
+        for path, name in saved.items():
+            formats.save(path, formats.FORMATS[name](report, None))
+
+    return show
 
 
 def _print(document: str) -> None:
@@ -60,7 +135,8 @@ def _diff(arguments: argparse.Namespace) -> int:
     from floplens.compare.command import compare
 
     limits = [budgets.parse(written) for written in arguments.budget]
-    earlier, comparisons = compare([arguments.source, *arguments.revisions], _counting_options(arguments))
+    names = [arguments.source, *arguments.revisions]
+    earlier, comparisons = compare(names, _counting_options(arguments), arguments.is_run)
     breaches = [[breach for limit in limits if (breach := limit.breach(each))] for each in comparisons]
     if arguments.json:
         models = [
@@ -106,9 +182,55 @@ def _add_counting_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", action=argparse.BooleanOptionalAction, help="count a whole training step")
     parser.add_argument("--precision", help=f"{', '.join(PRECISIONS)}; default: as written")
     parser.add_argument("--optimizer", help=f"{', '.join(OPTIMIZERS)}; default: adamw")
-    parser.add_argument("--target", help="a name from 'floplens targets'; default: the local GPU, else h100")
+    parser.add_argument("--target", help=_TARGET)
     parser.add_argument(
         "--timeout", type=float, dest="timeout_s", metavar="SECONDS", help="for each model; default: 30"
+    )
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        help="the script and its arguments, a launch line, or a run's name",
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, default=[], help="a module and its arguments"
+    )
+    parser.add_argument("--target", help=_TARGET)
+    parser.add_argument("--gpus", type=int, help="in each node; default: 1, or as the launch line says")
+    parser.add_argument("--nodes", type=int, help="default: 1, or as the launch line says")
+    parser.add_argument("--cwd", metavar="FOLDER", help="in which the script runs")
+    parser.add_argument("--timeout", type=float, dest="timeout_s", metavar="SECONDS", help="default: 120")
+    parser.add_argument(
+        "--every-gpu", action="store_true", help="also run it for each GPU of 'floplens targets'"
+    )
+    parser.add_argument(
+        "--largest", metavar="ARGUMENT", help="find the largest value of it that fits, as: batch"
+    )
+    parser.add_argument(
+        "--budget", action="append", default=[], metavar="LIMIT", help="fail beyond it: peak=24GiB"
+    )
+    parser.add_argument(
+        "--measure", action="store_true", help="also run its first steps for real, and time them"
+    )
+    parser.add_argument("--device", help="where --measure runs, if the script leaves that open")
+    parser.add_argument(
+        "--fetch", action="store_true", help="download a model's config and tokenizer if need be"
+    )
+    parser.add_argument("--show-output", action="store_true", help="print what the script has printed")
+
+
+def _add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--depth", type=int, help="how many levels of layers the table shows")
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    parser.add_argument("--format", default="table", help="what to print: table, json, csv, markdown or html")
+    parser.add_argument(
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also save it, as .json, .csv, .md or .html",
     )
 
 
@@ -132,18 +254,14 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument(
         "--sweep", metavar="AXIS[=N,N,...]", help="trace other sizes of batch, length or resolution"
     )
-    profile.add_argument("--depth", type=int, help="how many levels of layers the table shows")
-    profile.add_argument("--json", action="store_true", help="print the whole report as JSON")
-    profile.add_argument(
-        "--format", default="table", help="what to print: table, json, csv, markdown or html"
+    _add_output_options(profile)
+
+    run = commands.add_parser(
+        "run", help="dry-run a script: does it fit, and how long is a step?", allow_abbrev=False
     )
-    profile.add_argument(
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="also save it, as .json, .csv, .md or .html",
-    )
+    run.set_defaults(run=_run)
+    _add_run_options(run)
+    _add_output_options(run)
 
     diff = commands.add_parser("diff", help="show, as Markdown, what a change did to the figures")
     diff.set_defaults(run=_diff)
@@ -161,6 +279,12 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="LIMIT",
         help="fail beyond it: flops=+5%%, macs=4G, params=130M, peak=24GiB or time=5ms",
+    )
+    diff.add_argument(
+        "--run",
+        action="store_true",
+        dest="is_run",
+        help="the source is a command to dry-run, in quotes, or a run's name",
     )
     diff.add_argument("--json", action="store_true", help="print JSON instead")
 

@@ -23,7 +23,13 @@ from floplens.protocol.trace import (
 
 TIMELINE_POINTS = 400
 PARTS = ("weights", "inputs", "gradients", "optimizer", "cache", "activations", "temporaries")
-_PART_BY_ROLE = {INPUT: "inputs", GRADIENT: "gradients", OPTIMIZER_STATE: "optimizer", WEIGHT: "weights", CACHE: "cache"}
+_PART_BY_ROLE = {
+    INPUT: "inputs",
+    GRADIENT: "gradients",
+    OPTIMIZER_STATE: "optimizer",
+    WEIGHT: "weights",
+    CACHE: "cache",
+}
 
 
 class Moment(NamedTuple):

@@ -11,17 +11,22 @@ from floplens.analysis.fit import Fit, fit, room_for_tensors
 from floplens.analysis.memory import Memory, memory_of, most_bytes
 from floplens.analysis.model import Model, Trial
 from floplens.analysis.stages import StageTraces
-from floplens.config.runs import Launch
 from floplens.config.options import Options
+from floplens.config.runs import Launch
 from floplens.hardware import forecast
 from floplens.hardware.device import Device
 from floplens.protocol.results import Failure, Result
-from floplens.protocol.runs import Kind, Root, RunMeasurement, RunResult, Stage
+from floplens.protocol.runs import Growth, Kind, Root, RunMeasurement, RunResult, Stage
 from floplens.protocol.trace import CACHE, DEVICE, OPTIMIZER_STATE, PAGED, WEIGHT, Line, Trace
 from floplens.source.scenario import FOUND, GUESSED, Scenario
 
 MAX_STAGES_OF_A_KIND = 4
-_COLLECTIVES = {"allgather": "all_gather", "reducescatter": "reduce_scatter", "allreduce": "all_reduce", "alltoall": "all_to_all"}
+_COLLECTIVES = {
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+}
 
 
 class Collective(NamedTuple):
@@ -39,7 +44,8 @@ class Remark(NamedTuple):
 class Largest(NamedTuple):
     argument: str
     value: int | None
-    """0 if none fits, and None if a run failed."""
+    """0 if none fits, and None if it could not be found."""
+    obstacle: str = ""
 
 
 @dataclass
@@ -87,6 +93,7 @@ class Run:
     target: Device
     wanted_advice: Mapping[str, bool] = field(default_factory=dict)
     measurement: RunMeasurement | None = None
+    not_measured: Failure | None = None
     on_other_gpus: Sequence[Trial] = ()
     largest: Largest | None = None
 
@@ -96,12 +103,11 @@ class Run:
 
     @property
     def failure(self) -> Failure | None:
-        """One that comes after training has been seen is only a doubt, as our shortcuts may have caused it."""
-        failure = self.result.failure
-        if failure is None and not self.result.stages:
+        """One that comes after its work is only a doubt, as made-up values may have caused it."""
+        result = self.result
+        if result.failure is None and not result.stages:
             return Failure("The script ran to its end without calling a model", self.launch.path)
-        has_trained = any(stage.kind == "train" for stage in self.result.stages)
-        return None if has_trained and self.result.is_steady and not self.result.is_guessed else failure
+        return None if result.stages and result.has_done_its_work and not result.is_guessed else result.failure
 
     @cached_property
     def _traces(self) -> StageTraces:
@@ -109,10 +115,14 @@ class Run:
 
     def _model(self, stage: Stage, only: Root | None = None) -> Model:
         trace, roots = self._traces.of(stage, only), [only] if only else self._traces.roots_of(stage)
-        name = trace.layers[0].type if len(roots) == 1 else " and ".join(root.name for root in roots) or "Script"
+        name = (
+            trace.layers[0].type if len(roots) == 1 else " and ".join(root.name for root in roots) or "Script"
+        )
         origin = GUESSED if self.result.is_guessed else FOUND
         covers = sorted({name for call in trace.calls for name in trace.layers[call.layer].classes})
-        result = Result(name, "", Scenario(str(self.launch.command), origin=origin), None, trace, covers, stage=stage.kind)
+        result = Result(
+            name, "", Scenario(str(self.launch.command), origin=origin), None, trace, covers, stage=stage.kind
+        )
         options = self.options._replace(train=stage.kind == "train", precision=None)
         return Model(result, options, self.target, wanted_advice=self.wanted_advice, fit_of_run=self.fit)
 
@@ -169,10 +179,16 @@ class Run:
     @cached_property
     def doubts(self) -> list[Remark]:
         """Why the real peak may be higher."""
-        found = [Remark(self._line(each.line, each.site), each.message) for each in self._trace.assumptions if each.may_hide_memory]
+        found = [
+            Remark(self._line(each.line, each.site), each.message)
+            for each in self._trace.assumptions
+            if each.may_hide_memory
+        ]
         if (failure := self.result.failure) is not None and not self.result.is_guessed:
             line = (failure.file, failure.line) if failure.file and failure.line else None
-            found.append(Remark(line, f"The run ended here, and what follows is not counted. {failure.message}"))
+            found.append(
+                Remark(line, f"The run ended here, and what follows is not counted. {failure.message}")
+            )
         return found
 
     def _line(self, line: Line | None, site: int) -> Line | None:
@@ -183,7 +199,9 @@ class Run:
         """The doubts come first."""
         if self.result.trace is None:
             return []
-        recorded = (Remark(self._line(each.line, each.site), each.message) for each in self._trace.assumptions)
+        recorded = (
+            Remark(self._line(each.line, each.site), each.message) for each in self._trace.assumptions
+        )
         of_stages = (Remark(*remark) for each in self.stages for remark in each.figures.assumptions)
         return list(dict.fromkeys([*self.doubts * self.has_figures, *recorded, *of_stages]))
 
@@ -199,7 +217,11 @@ class Run:
         found = fit(self.memory.peak_bytes, self.target)
         if found.verdict == "does not fit" or not self.doubts:
             return found if self.has_figures or found.verdict == "does not fit" else None
-        return found._replace(verdict="fits so far" if found.verdict == "fits" else found.verdict) if self.has_figures else None
+        return (
+            found._replace(verdict="fits so far" if found.verdict == "fits" else found.verdict)
+            if self.has_figures
+            else None
+        )
 
     @cached_property
     def overflow(self) -> Memory | None:
@@ -214,9 +236,10 @@ class Run:
         if (decode := self.first("decode")) is None:
             return None
         stage, room, growth = decode.stage, room_for_tensors(self.target), decode.stage.growth
-        lengths = [stage.context + (room - live) // slope for live, slope in growth if slope > 0]
-        keys = max((k.geometry.columns for k in decode.figures.trace.kernels if k.kind == "attention"), default=0)
-        if (cache := self.most_bytes["cache"]) and growth and keys and max(g.bytes_per_token for g in growth) < cache / keys / 2:
-            # The cache is allocated whole beforehand.
-            lengths = [keys + (room - decode.figures.memory.peak_bytes) * keys // cache]
+        attention = (kernel for kernel in decode.figures.trace.kernels if kernel.kind == "attention")
+        keys = max([stage.context, 1, *(kernel.geometry.columns for kernel in attention)])
+        cached, context = self.most_bytes["cache"] // keys, stage.context
+        if growth and max(each.bytes_per_token for each in growth) < cached / 2:  # it is allocated beforehand
+            growth, context = [Growth(live, slope + cached) for live, slope in growth], keys
+        lengths = [context + (room - live) // slope for live, slope in growth if slope > 0]
         return max(min(lengths), 0) if lengths else None

@@ -55,7 +55,11 @@ class StageTraces:
     def loading_rows(self, stage: Stage) -> set[int]:
         """Those that make a batch, and outside the models those that run on a GPU's host or copy from it."""
         trace, (first, end), rows = self.trace, stage.rows, self.trace.rows
-        found = {row for start, stop in self.result.loading.rows for row in range(max(start, first), min(stop, end))}
+        found = {
+            row
+            for start, stop in self.result.loading.rows
+            for row in range(max(start, first), min(stop, end))
+        }
         for row in range(first, end) if stage.kind == "train" else ():
             kernel = trace.kernels[rows.kernel[row]]
             if kernel.runs_on != DEVICE and not rows.call[row] and rows.phase[row] == FORWARD:
@@ -122,7 +126,9 @@ class StageTraces:
         if not starts_at_root:
             calls.insert(0, Call(0, -1, -1, False, calls[0].inputs if calls else (), 0, (), 0, 0))
 
-        left_out = self.loading_rows(stage) | {row for row in range(first, end) if only and rows.call[row] not in kept}
+        left_out = self.loading_rows(stage) | {
+            row for row in range(first, end) if only and rows.call[row] not in kept
+        }
         kernels = [-1 if row in left_out else rows.kernel[row] for row in range(first, end)]
         kernel_numbers = _numbered(kernels)
         own_rows = Rows(

@@ -31,7 +31,9 @@ def _children(figures: Figures, number: int, with_hidden: bool) -> list[int]:
 def _row(figures: Figures, layers: Sequence[int], parent: int, depth: int) -> Row:
     calls = figures.calls_by_layer.get(layers[0], [])
     shapes = list(calls[0].outputs) if calls else []
-    return Row(layers[0], parent, depth, figures.of_layers(layers), sum(call.repeats for call in calls), shapes, 1)
+    return Row(
+        layers[0], parent, depth, figures.of_layers(layers), sum(call.repeats for call in calls), shapes, 1
+    )
 
 
 def folded(figures: Figures) -> list[Row]:

@@ -27,6 +27,20 @@ def _next_batch(peaks: Mapping[int, int], room: int, fits: int, too_large: int) 
     return min(16 * fits, (fits + too_large) // 2)
 
 
+def largest(peaks: dict[int, int], room: int, peak_at: Callable[[int], int | None]) -> int | None:
+    """The size that fits while the next does not. `peaks` has at least one, and gains those that are tried."""
+    for _ in range(MAX_BATCH_TRACES):
+        fits = max((size for size, peak in peaks.items() if peak <= room), default=0)
+        too_large = min((size for size, peak in peaks.items() if peak > room), default=MAX_BATCH + 1)
+        if too_large == fits + 1:
+            return fits if fits < MAX_BATCH else None
+        size = min(max(_next_batch(peaks, room, fits, too_large), fits + 1), too_large - 1)
+        if (peak := peak_at(size)) is None:
+            return None
+        peaks[size] = peak
+    return None
+
+
 class WhatIf:
     def __init__(self, model: Model, trace: Tracer) -> None:
         """`model` must have run to its end."""
@@ -58,18 +72,7 @@ class WhatIf:
         batch, room = self.model.result.sizes.get("batch"), room_for_tensors(self.model.target)
         if not batch:
             return None
-        peaks = {batch: self.peak_bytes}
-        for _ in range(MAX_BATCH_TRACES):
-            fits = max((size for size, peak in peaks.items() if peak <= room), default=0)
-            too_large = min((size for size, peak in peaks.items() if peak > room), default=MAX_BATCH + 1)
-            if too_large == fits + 1:
-                return fits if fits < MAX_BATCH else None
-            size = min(max(_next_batch(peaks, room, fits, too_large), fits + 1), too_large - 1)
-            peak = self._try("", size, ("batch", size)).peak_bytes
-            if peak is None:
-                return None
-            peaks[size] = peak
-        return None
+        return largest({batch: self.peak_bytes}, room, lambda n: self._try("", n, ("batch", n)).peak_bytes)
 
     def remedies(self) -> list[Trial]:
         result = self.model.result

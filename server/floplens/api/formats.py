@@ -10,9 +10,9 @@ from floplens.render.exports import markdown, page, sheet
 
 FORMATS: dict[str, Callable[[Report, str | None], str]] = {
     "json": lambda report, base: json.dumps(report.to_dict(), indent=2) + "\n",
-    "csv": lambda report, base: sheet.render(report._models, base),
-    "markdown": lambda report, base: markdown.render(report._models, report._depth, base),
-    "html": lambda report, base: page.render(report._models, base),
+    "csv": lambda report, base: sheet.render(report._models, base, report._run),
+    "markdown": lambda report, base: markdown.render(report._models, report._depth, base, report._run),
+    "html": lambda report, base: page.render(report._models, base, report._run),
 }
 """Each takes the report, and the folder from which files are named."""
 

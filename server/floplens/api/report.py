@@ -13,7 +13,11 @@ class Report:
     """`to_dict()` has the figures; printing it gives the table."""
 
     def __init__(
-        self, models: Sequence[Model], classes: Sequence[Definition] = (), depth: int | None = None, run: Run | None = None
+        self,
+        models: Sequence[Model],
+        classes: Sequence[Definition] = (),
+        depth: int | None = None,
+        run: Run | None = None,
     ) -> None:
         self._run = run
         self._models = list(models)

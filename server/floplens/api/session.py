@@ -1,24 +1,26 @@
-"""Profiles source files from Python, with workers that stay warm from one call to the next."""
+"""Profiles source files and dry-runs scripts from Python, with workers that stay warm from one call to the next."""
 
-from floplens.analysis.runs import Run
-from floplens.config.runs import DEFAULT_TIMEOUT_S, launch_of
-from floplens.pool.runs import DryRun
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from floplens.analysis import reruns
 from floplens.analysis.model import Model
+from floplens.analysis.runs import Run
 from floplens.analysis.whatif import WhatIf
 from floplens.api.report import Report
 from floplens.config import settings as configuration
 from floplens.config import tasks
 from floplens.config.options import AXES, Options, choose
+from floplens.config.runs import Launch
 from floplens.hardware import targets
+from floplens.hardware.device import Device
 from floplens.pool.counts import Count, tracer
 from floplens.pool.engines import Engine, MeasuringFailed
+from floplens.pool.runs import DryRun
 from floplens.pool.workers import Pool
 from floplens.protocol.results import Failure, Result
 from floplens.source import commands, project, scenario, text
@@ -69,6 +71,7 @@ class Session:
         self._pool = Pool(sys.executable)
         self._engine = Engine(self._pool)
         self._lock = threading.Lock()
+        self._on_update: Callable[[str], object] = lambda message: None
         self._finalizer = weakref.finalize(self, Session._end, self._engine, self._pool)
 
     @staticmethod
@@ -152,7 +155,7 @@ class Session:
                     each.remedies = asking.remedies() if remedies else ()
                     each.sweep = asking.sweep(*swept) if swept else ()
             if measure:
-                where = settings.device or ("cpu" if settings.target == "cpu" else None)
+                where = settings.measuring_device
                 models = [self._measured(read, each, where) if each.ok else each for each in models]
         return Report(models, classes)
 
@@ -163,15 +166,44 @@ class Session:
         target: str | None = None,
         gpus: int | None = None,
         nodes: int | None = None,
-        timeout_s: float = DEFAULT_TIMEOUT_S,
+        timeout_s: float | None = None,
+        *,
+        measure: bool = False,
+        device: str | None = None,
+        every_gpu: bool = False,
+        largest: str | None = None,
+        fetch: bool = False,
     ) -> Report:
+        """Runs a script on the virtual GPU until its steps repeat. Nothing on the disk changes.
+
+        `argv` is the script with its arguments, a launch line, or the name of one of `[tool.floplens.runs]`.
+        A failure of the script is part of the report; a wrong argument or setting raises ValueError.
+        `every_gpu` and `largest`, which names an argument of the script, each take further dry runs.
+        `fetch` allows it to download a Hugging Face model's config and tokenizer.
+        """
         words = commands.split(argv) if isinstance(argv, str) else list(map(os.fspath, argv))
-        launch = launch_of(words, os.fspath(cwd or os.getcwd()), gpus, nodes)
-        settings = configuration.apply(configuration.for_file(launch.path), {"target": target, "timeout": timeout_s})
-        with self._lock:
-            hardware = targets.resolve(settings.target, settings.devices, self._engine.calibrate)
+        values = {"target": target, "timeout": timeout_s, "device": device}
+        launch, settings = configuration.for_run(words, os.fspath(cwd or os.getcwd()), values, gpus, nodes)
+        if largest is not None:
+            launch.command.value_of(largest)
+
+        def rerun(launch: Launch, hardware: Device) -> Run:
             options = settings.options(hardware.gpu)
-            run = Run(launch, DryRun(launch, options).run(self._pool), options, hardware, settings.advice)
+            result = DryRun(launch, options, on_update=self._on_update, fetches=fetch).run(self._pool)
+            return Run(launch, result, options, hardware, settings.advice)
+
+        with self._lock:
+            run = rerun(launch, targets.resolve(settings.target, settings.devices, self._engine.calibrate))
+            if run.failure is None and every_gpu:
+                run.on_other_gpus = reruns.on_gpus(run, targets.listed(settings.devices), rerun)
+            if run.failure is None and largest is not None:
+                run.largest = reruns.largest(run, largest, rerun)
+            if run.failure is None and measure:
+                self._on_update("Measuring")
+                try:
+                    run.measurement = self._engine.measure_run(run, settings.measuring_device)
+                except MeasuringFailed as error:
+                    run.not_measured = error.failure
         return Report([each.model for each in run.stages], run=run)
 
     def _count(

@@ -39,6 +39,8 @@ class Budget(NamedTuple):
                 return (
                     f"{self.written} cannot be checked. There is no formula for {', '.join(after.uncounted)}."
                 )
+            if self.figure == "peak" and after.doubts:
+                return f"{self.written} cannot be checked. {after.doubts[0]}"
             return None
         shown, allowed = show(self.figure, now), show(self.figure, limit)
         return f"{shown} is over the budget {self.written}, which allows {allowed}."

@@ -9,6 +9,7 @@ from floplens.analysis.model import Model
 from floplens.compare.matching import Node, children_of, match
 from floplens.protocol.editor import ChangeStatus
 from floplens.render import document, units
+from floplens.source import commands
 from floplens.source.scenario import GUESSED
 
 FIGURES = {"params": "Parameters", "flops": "FLOPs", "macs": "MACs", "peak": "Peak memory", "time": "Time"}
@@ -34,6 +35,25 @@ class Side(NamedTuple):
     nodes: Sequence[Node]
     uncounted: Sequence[str]
     is_guessed: bool = False
+    doubts: Sequence[str] = ()
+    """Why its real peak may be higher."""
+
+
+def _figures(
+    total: Mapping[str, Any], memory: Mapping[str, Any], holder: Mapping[str, Any]
+) -> tuple[dict[str, float], list[Node]]:
+    totals = {name: total[name] for name in ("params", "flops", "macs")}
+    nodes = [
+        Node(
+            layer["path"],
+            layer["type"],
+            layer["description"],
+            layer["cost"]["params"],
+            layer["cost"]["flops"],
+        )
+        for layer in holder["layers"]
+    ]
+    return totals | {"peak": memory["peak_bytes"], "time": total["forecast_s"]}, nodes
 
 
 def side(model: Mapping[str, Any]) -> Side:
@@ -47,22 +67,34 @@ def side(model: Mapping[str, Any]) -> Side:
     }
     if model["error"]:
         return Side(model["name"], scenario["model"], str(model["error"]["message"]), premises, {}, (), ())
-    totals = {name: total[name] for name in ("params", "flops", "macs")}
-    totals |= {"peak": model["memory"]["peak_bytes"], "time": total["forecast_s"]}
-    nodes = [
-        Node(
-            layer["path"],
-            layer["type"],
-            layer["description"],
-            layer["cost"]["params"],
-            layer["cost"]["flops"],
-        )
-        for layer in model["layers"]
-    ]
+    totals, nodes = _figures(total, model["memory"], model)
     is_guessed = scenario["origin"] == GUESSED
     return Side(
         model["name"], scenario["model"], None, premises, totals, nodes, model["uncounted"], is_guessed
     )
+
+
+def sides_of_run(run: Mapping[str, Any]) -> list[Side]:
+    """From the `run` of `Report.to_dict()`: the costliest stage of each kind. The peak is the whole run's."""
+    command = commands.join(run["command"])
+    premises = {"target": run["target"], "number of GPUs": str(run["gpus"] * run["nodes"])}
+    if run["error"]:
+        return [Side("run", command, str(run["error"]["message"]), premises, {}, (), ())]
+    doubts = [each["message"] for each in run["assumptions"] if each["may_need_more"]]
+    return [
+        Side(
+            kind,
+            command,
+            None,
+            premises,
+            *_figures(stage["cost"], run["memory"], stage),
+            run["uncounted"],
+            False,
+            doubts,
+        )
+        for kind in dict.fromkeys(stage["kind"] for stage in run["stages"])
+        for stage in [next(stage for stage in run["stages"] if stage["kind"] == kind)]
+    ]
 
 
 def side_of(model: Model) -> Side:

@@ -1,4 +1,4 @@
-"""`floplens diff`: a source at two revisions, or saved reports."""
+"""`floplens diff`: a source or a dry run at two revisions, or saved reports."""
 
 import json
 import os
@@ -7,11 +7,14 @@ from typing import Any
 
 from floplens.api.session import Session, locate
 from floplens.compare import doubts, git, snapshots
-from floplens.compare.changes import Comparison, Side, side, side_of
+from floplens.compare.changes import Comparison, Side, side, side_of, sides_of_run
 from floplens.compare.earlier import Earlier
+from floplens.config import settings
 from floplens.render.document import SCHEMA
-from floplens.source import project, text
+from floplens.source import commands, project, text
 from floplens.source.outline import outline
+
+_OF_RUNS = ("target", "timeout_s")
 
 
 def _is_report(name: str) -> bool:
@@ -24,7 +27,7 @@ def _saved(path: str) -> list[Side]:
             report = json.load(file)
         if report["schema"] > SCHEMA:
             raise ValueError("it was saved by a newer FlopLens")
-        sides = [side(model) for model in report["models"]]
+        sides = sides_of_run(report["run"]) if "run" in report else list(map(side, report["models"]))
         figures = [number for each in sides for number in each.totals.values()]
         figures += [n for each in sides for node in each.nodes for n in (node.params, node.flops)]
         if not all(isinstance(number, (int, float)) for number in figures):
@@ -90,10 +93,51 @@ def _of_source(
     return comparisons
 
 
-def compare(names: Sequence[str], options: Mapping[str, Any]) -> tuple[str, list[Comparison]]:
-    """`names` are two reports, or a source and up to two revisions. Also gives the earlier side's name."""
+def _of_run(
+    session: Session, command: str, before: str, after: str | None, options: Mapping[str, Any]
+) -> list[Comparison]:
+    """Each revision runs in a copy of the repository, and so with its own configs and named runs."""
+    words, here = commands.split(command), text.canonical(os.getcwd())
+    if given := [name for name, value in options.items() if value is not None and name not in _OF_RUNS]:
+        raise ValueError(f"a script chooses its own {given[0]}, so --{given[0]} does not apply to a run")
+    path = settings.for_run(words, here, {})[0].path
+
+    def sides(revision: str | None) -> list[Side]:
+        folder = here
+        if revision is not None:
+            commit = git.commit(path, revision)
+            copy = snapshots.of_commit(commit, commit.top, session._pool.scratch())
+            folder = copy.path_of(here) or ""
+            try:
+                is_there = bool(folder) and project.is_within(
+                    settings.for_run(words, folder, {})[0].path, copy.folder
+                )
+            except ValueError:
+                is_there = False
+            if not is_there:
+                if os.path.isabs(commands.parse(words).script):
+                    raise ValueError("name the script by a relative path, so that each revision runs its own")
+                return []
+        return sides_of_run(
+            session.run(words, folder, **{name: options[name] for name in _OF_RUNS}).to_dict()["run"]
+        )
+
+    if not (now := sides(after)):
+        raise ValueError(f"there is no such run in {after}")
+    earlier = _saved(before) if _is_report(before) else sides(before)
+    failed = next((each for each in earlier if each.error), None)
+    return [
+        Comparison(failed or next((old for old in earlier if old.name == each.name), None), each)
+        for each in now
+    ]
+
+
+def compare(
+    names: Sequence[str], options: Mapping[str, Any], is_run: bool = False
+) -> tuple[str, list[Comparison]]:
+    """`names` are two reports, or a source or a command and up to two revisions. Also names the earlier side."""
     first, *rest = names
-    if _is_report(first):
+    if _is_report(first) and not is_run:
         if len(rest) != 1 or not _is_report(rest[0]):
             raise ValueError("give two saved reports, or the source first and then one")
         if any(value is not None for value in options.values()):
@@ -107,6 +151,7 @@ def compare(names: Sequence[str], options: Mapping[str, Any]) -> tuple[str, list
     before, after = rest[0] if rest else "HEAD", rest[1] if len(rest) == 2 else None
     try:
         with Session() as session:
-            return before.partition("...")[0] or "HEAD", _of_source(session, first, before, after, options)
+            comparisons = (_of_run if is_run else _of_source)(session, first, before, after, options)
+            return before.partition("...")[0] or "HEAD", comparisons
     except OSError as error:
         raise ValueError(str(error)) from None

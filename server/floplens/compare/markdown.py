@@ -21,11 +21,9 @@ def _comparison(comparison: Comparison, title: str, earlier: str, breaches: Sequ
         yield f"Not compared with {code(earlier)}: {code(comparison.obstacle)}"
     if after.error is not None:
         return
-    yield (
-        ", ".join(f"{name} {code(value)}" for name, value in after.premises.items()).replace("i", "I", 1)
-        + "."
-        + " The scenario is guessed." * after.is_guessed
-    )
+    premises = ", ".join(f"{name} {code(value)}" for name, value in after.premises.items())
+    yield f"{premises[:1].upper()}{premises[1:]}." + " The scenario is guessed." * after.is_guessed
+    yield from (f"It may need more memory: {code(doubt)}" for doubt in after.doubts)
     sides = [after] if before is None or comparison.obstacle else [before, after]
     rows = [
         [

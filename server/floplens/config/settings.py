@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from floplens.config.options import ADVICE, DEFAULT_TIMEOUT_S, OPTIMIZERS, Gpu, Options, choose
+from floplens.config.runs import RUN_TIMEOUT_S, Launch, NamedRun, launch_of, named_run
+from floplens.source import project
 from floplens.source import scenario as scenarios
 from floplens.source.scenario import PRECISIONS, Scenario
 from floplens.source.text import canonical
@@ -59,10 +61,15 @@ class Settings:
     baseline: str = "HEAD"
     devices: Mapping[str, Any] = field(default_factory=dict)
     scenarios: Sequence[Stored] = ()
+    runs: Mapping[str, NamedRun] = field(default_factory=dict)
     mistakes: Sequence[Mistake] = ()
 
     def options(self, gpu: Gpu | None) -> Options:
         return Options(self.train, self.precision, self.optimizer, gpu, self.timeout, self.guard)
+
+    @property
+    def measuring_device(self) -> str | None:
+        return self.device or ("cpu" if self.target == "cpu" else None)
 
     def excludes(self, path: str, root: str) -> bool:
         relative = Path(os.path.relpath(path, root) if Path(path).is_relative_to(root) else path)
@@ -193,18 +200,23 @@ def _read(file: Path) -> Settings | None:
         found = [
             at
             for at, line in enumerate(lines)
-            if at >= start and re.match(rf"\W*(tool\.floplens\.)?{re.escape(word)}\b", line)
+            if at >= start and re.match(rf"\W*(tool\.floplens\.(runs\.)?)?{re.escape(word)}\b", line)
         ]
         return str(file), (found[min(skipped, len(found) - 1)] if found else start) + 1
 
-    entries = values.pop("scenarios", [])
+    entries, named, runs = values.pop("scenarios", []), values.pop("runs", {}), {}
     settings, stored, mistakes = apply(Settings(), values, locate), [], []
     for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         try:
             stored.append(_stored(entry, file.parent))
         except ValueError as error:
             mistakes.append(Mistake(str(error), *locate("scenarios", position)))
-    return replace(settings, scenarios=stored, mistakes=[*settings.mistakes, *mistakes])
+    for name, entry in named.items() if isinstance(named, dict) else [("runs", None)]:
+        try:
+            runs[name] = named_run(entry, str(file.parent))
+        except ValueError as error:
+            mistakes.append(Mistake(str(error), *locate(name)))
+    return replace(settings, scenarios=stored, runs=runs, mistakes=[*settings.mistakes, *mistakes])
 
 
 def for_file(path: str, workspace: str | None = None) -> Settings:
@@ -212,3 +224,27 @@ def for_file(path: str, workspace: str | None = None) -> Settings:
     folders = [*Path(path).parents, *([Path(workspace)] if workspace else [])]
     files = (folder / "pyproject.toml" for folder in folders)
     return next(filter(None, (_read(file) for file in files if file.is_file())), Settings())
+
+
+def for_run(
+    words: Sequence[str], folder: str, values: Mapping[str, Any], gpus: object = None, nodes: object = None
+) -> tuple[Launch, Settings]:
+    """`words` are a command, or the name of a run with more arguments for it. Raises ValueError."""
+    own = for_file(os.path.join(os.path.abspath(folder), "any.py"))
+    is_name = bool(words) and not os.path.isfile(os.path.join(folder, words[0]))
+    named = next(
+        (run for name, run in own.runs.items() if is_name and name.lower() == words[0].lower()), None
+    )
+    if named is None:
+        if is_name and own.mistakes:
+            raise ValueError("\n".join(map(str, own.mistakes)))
+        launch = launch_of(words, folder, gpus, nodes)
+    else:
+        counts = (named.gpus if gpus is None else gpus, named.nodes if nodes is None else nodes)
+        launch = launch_of([*named.words, *words[1:]], named.folder, *counts)
+    settings = own if named or project.is_installed(launch.path) else for_file(launch.path, folder)
+    settings = replace(settings, timeout=max(settings.timeout, RUN_TIMEOUT_S))
+    chosen = {**values, "target": values.get("target") or (named and named.target)}
+    if (settings := apply(settings, chosen)).mistakes:
+        raise ValueError("\n".join(map(str, settings.mistakes)))
+    return launch, settings

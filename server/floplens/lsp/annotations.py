@@ -16,7 +16,7 @@ class Annotation(NamedTuple):
 
 def _by_line(document: Document, defining: bool) -> dict[int, Annotation]:
     found: dict[int, Annotation] = {}
-    for ranked in document.ranked():
+    for ranked in (*document.stages, *document.ranked()):
         entry = ranked.shown
         figures, lines = entry.model.figures, document.lines_of(entry)
         failure = entry.result.failure

@@ -11,7 +11,7 @@ from floplens.lsp import annotations
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.lenses import start_of
 from floplens.protocol.results import Failure
-from floplens.render import advice
+from floplens.render import advice, runs
 from floplens.source import text
 from floplens.source.scenario import GUESSED
 
@@ -43,7 +43,7 @@ def _of_failure(document: Document, entry: Entry, failure: Failure, units: Units
     if failure.file and failure.line and failure.file != document.path:
         message += f" (in {Path(failure.file).name}, line {failure.line})"
         related.insert(0, (failure.file, failure.line, "It fails here"))  # type: ignore[arg-type]
-    guessed = entry.result.scenario.origin == GUESSED
+    guessed = entry.result.scenario.origin == GUESSED and entry.run is None
     if guessed:
         message += f"\nThe scenario is a guess that worked before: {entry.result.scenario.expression()}"
     information = [
@@ -65,6 +65,19 @@ def _of_failure(document: Document, entry: Entry, failure: Failure, units: Units
     )
 
 
+def _of_run(document: Document, entry: Entry, units: Units) -> Iterator[types.Diagnostic]:
+    run = entry.run
+    if run is None or document.is_stale(entry):
+        return
+    failure, line = run.failure, run.overflow and runs.line_of(run, run.overflow)
+    if failure and document.path in (failure.file, *(file for file, _ in failure.callers)):
+        yield _of_failure(document, entry, failure._replace(message=f"Dry run: {failure.message}"), units)
+    if line and line[0] == document.path and (at := document.lines_of(entry).to_new(line[1])):
+        name, held = next(runs.at_line(run, line))
+        message = f"{name} on {runs.machine(run)}, at {held}"
+        yield types.Diagnostic(_span(document, at, units), message, _SEVERITY.Warning, source="FlopLens")
+
+
 def diagnostics(document: Document, units: Units) -> list[types.Diagnostic]:
     if document.broken or document.outline is None:
         return []  # the syntax error is the language's own server's to report
@@ -80,6 +93,8 @@ def diagnostics(document: Document, units: Units) -> list[types.Diagnostic]:
             and (entry.revision == document.revision or document.counted_revision < document.revision)
         ):
             found.append(_of_failure(document, entry, failure, units))
+    for entry in document.stages[:1]:
+        found += _of_run(document, entry, units)
     for line, (_, figures, counted) in annotations.running(document).items():
         if figures.uncounted and figures.own_of_line(counted).uncounted:
             names = ", ".join(figures.of_line(counted).uncounted)

@@ -2,12 +2,13 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from floplens.analysis.costs import Figures
 from floplens.analysis.model import Model
+from floplens.analysis.runs import Run
 from floplens.compare.baseline import Baseline
 from floplens.config.settings import Settings
 from floplens.lsp import linemap
@@ -34,6 +35,8 @@ class Entry:
     baseline: Baseline | None = None
     is_unfinished: bool = False
     """Its class is still being written."""
+    run: Run | None = None
+    """The dry run of which it is a stage."""
 
     @property
     def result(self) -> Result:
@@ -47,6 +50,19 @@ class Entry:
     def shown(self) -> "Entry":
         """Whose figures stand on the lines: after a failure, the lines before it keep theirs."""
         return self.earlier if self.earlier and self.result.trace is None else self
+
+
+@dataclass(eq=False)
+class ShownRun:
+    """The one dry run whose figures stand in the script and in the files that it runs."""
+
+    script: str = ""
+    entries: list[Entry] = field(default_factory=list)
+    """One for each stage, of which the first has the lines."""
+    files: Collection[str] = ()
+    is_stale: bool = False
+    activity: str = ""
+    """While it runs."""
 
 
 class Instances(NamedTuple):
@@ -67,6 +83,7 @@ class Document:
     """Whether its code may run without an explicit command."""
     choices: Choices
     open_files: Mapping[str, "Document"]
+    dry_run: ShownRun
     text: str = ""
     outline: Outline | None = None
     """Of the last text that parsed."""
@@ -87,6 +104,8 @@ class Document:
     counted_revision: int = -1
     count_s: float = 0.0
     pinned: bool = False
+    had_run: bool = False
+    """Whether it has ever shown a dry run."""
     baseline_problem: str | None = None
     failing_before: set[str] | None = None
     """During a burst of typing, the anchors of the models that failed before it."""
@@ -154,8 +173,16 @@ class Document:
     def has_models(self) -> bool:
         return self.outline is not None and bool(self.outline.classes or self.outline.comments.scenarios)
 
+    @property
+    def has_lenses(self) -> bool:
+        return self.has_models or self.had_run or bool(self.outline and self.outline.is_script)
+
     def is_stale(self, entry: Entry) -> bool:
-        return self.broken or entry.revision != self.revision
+        return self.broken or (
+            self.dry_run.is_stale or entry not in self.dry_run.entries
+            if entry.run
+            else entry.revision != self.revision
+        )
 
     def lines_of(self, entry: Entry) -> linemap.LineMap:
         return linemap.between(entry.texts.get(self.path, self.text), self.text)
@@ -163,8 +190,13 @@ class Document:
     def line_of(self, definition: Definition) -> int | None:
         return linemap.between(self.outline.text, self.text).to_new(definition.line) if self.outline else None
 
+    @property
+    def stages(self) -> list[Entry]:
+        """Of the dry run, if that has run this file."""
+        return self.dry_run.entries if self.path in self.dry_run.files else []
+
     def ranked(self) -> list[Entry]:
-        """The models whose figures the lines show, the first to have a line winning."""
+        """Its own models. Where several have a line, the first one's figures stand on it."""
         active = [self.factory_entries[self.active]] if self.active in self.factory_entries else []
         return active + sorted(self.entries, key=lambda entry: entry.result.anchor != self.active)
 
@@ -172,8 +204,8 @@ class Document:
         own = [entry for entry in self.entries if entry.result.anchor == name]
         return own or ([self.factory_entries[name]] if name in self.factory_entries else [])
 
-    def instances(self, name: str) -> Instances | None:
-        for entry in self.ranked():
+    def instances(self, name: str, among: Sequence[Entry] | None = None) -> Instances | None:
+        for entry in self.ranked() if among is None else among:
             shown = entry.good
             figures = shown and shown.model.figures
             if shown and figures and name in shown.result.covers:
@@ -196,6 +228,11 @@ class Document:
             if found := next(iter(self.anchored(name)), None) or next(containing, None) or next(named, None):
                 return found
         return next(iter(ranked), None)
+
+    def stage_for(self, name: str | None) -> Entry | None:
+        """That of the dry run which a name stands for, or which runs the class of that name."""
+        named = (entry for entry in self.stages if name in (None, entry.result.anchor))
+        return next(named, None) or next((e for e in self.stages if name in e.shown.result.covers), None)
 
     def everything(self) -> Iterator[Entry]:
         yield from self.entries

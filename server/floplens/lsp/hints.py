@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from floplens.lsp import annotations, labels
 from floplens.lsp.document import Document
-from floplens.render import units
+from floplens.render import runs, units
 
 
 def hints(document: Document, first: int, last: int) -> Iterator[tuple[int, str]]:
@@ -16,6 +16,9 @@ def hints(document: Document, first: int, last: int) -> Iterator[tuple[int, str]
             own = figures.of_line(counted)
             marks = ["uncounted"] * bool(own.uncounted and not own.cost.flops)
             marks += ["assumed"] * any(place == counted for place, _ in figures.assumptions)
+            marks += ["peak"] * bool(
+                entry.run and entry.run.fit and runs.line_of(entry.run, entry.run.memory) == counted
+            )
             marks += ["stale"] * document.is_stale(entry)
             if entry.measured_revision != document.revision:
                 own = own._replace(cost=own.cost._replace(measured_s=None))

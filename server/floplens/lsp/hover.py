@@ -11,7 +11,7 @@ from floplens.lsp.document import Document, Entry
 from floplens.lsp.labels import markdown
 from floplens.lsp.places import Places
 from floplens.protocol.trace import PHASES
-from floplens.render import units, wording
+from floplens.render import runs, units, wording
 
 Rows = list[tuple[str, str]]
 
@@ -64,6 +64,8 @@ def _rows(entry: Entry, cost: Cost, total: Cost | None) -> Rows:
 
 def _page(document: Document, entry: Entry, title: str, rows: Rows, notes: Sequence[str]) -> str:
     notes = list(notes)
+    if entry.run is not None:
+        notes.append(f"{entry.result.anchor}, in the dry run of {entry.run.launch.command}")
     if document.is_stale(entry):
         notes.append("Stale: these figures are from before the last edit.")
     elif entry.model.measurement and entry.measured_revision != document.revision:
@@ -116,7 +118,9 @@ def _of_line(document: Document, annotation: Annotation) -> str:
         rows.append(("Kept", f"{units.size(own.kept_bytes)} for backward"))
     notes = [message for place, message in figures.assumptions if place == line] + _uncounted(own.uncounted)
     notes += [message for *place, message in getattr(measurement, "events", ()) if tuple(place) == line]
-    if figures.trace.line_of(memory.site) == line and entry.model.ok:
+    if entry.run is not None and entry.run.fit is not None:
+        notes += [f"{name}: {text}" for name, text in runs.at_line(entry.run, line)]
+    elif figures.trace.line_of(memory.site) == line and entry.model.ok:
         notes.append(f"Memory peaks here, at {units.size(memory.peak_bytes)}, in {PHASES[memory.phase]}.")
     return _page(document, entry, title, rows, notes)
 
@@ -167,6 +171,8 @@ def _of_model(document: Document, entry: Entry) -> str:
 def hover(document: Document, line: int) -> str | None:
     for definition in (*document.classes, *(document.outline.factories if document.outline else ())):
         if document.line_of(definition) == line:
+            if in_run := document.instances(definition.name, document.stages):
+                return _of_layers(document, *in_run)
             if own := document.anchored(definition.name):
                 return _of_model(document, own[0])
             inner = document.instances(definition.name)

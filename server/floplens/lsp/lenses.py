@@ -1,5 +1,6 @@
-"""The lenses on classes, factories and the definitions of layers."""
+"""The lenses on scripts, classes, factories and the definitions of layers."""
 
+import os
 from collections.abc import Iterator
 
 from lsprotocol import types
@@ -10,7 +11,7 @@ from floplens.lsp import annotations, labels
 from floplens.lsp.annotations import Annotation
 from floplens.lsp.document import Document, Entry, Instances
 from floplens.lsp.places import Places
-from floplens.render import units
+from floplens.render import runs, units
 from floplens.source.scenario import GIVEN
 
 PROFILE, EDIT_SCENARIO, SHOW_PANEL, COUNT, REVEAL = (
@@ -110,8 +111,49 @@ def _of_instances(document: Document, name: str, inner: Instances) -> Iterator[t
     yield _command(f"{shapes} (from {owner}{guessed})", EDIT_SCENARIO, document, name)
 
 
+def _in_run(document: Document, name: str, inner: Instances) -> Iterator[types.Command]:
+    entry, figures, layers = inner
+    cost, script = figures.of_layers(layers), os.path.basename(document.dry_run.script)
+    parts = labels.figures(cost, document.settings.metrics, "", _time(document, entry, cost, False))
+    parts.append(f"all {len(layers)}, " * (len(layers) > 1) + units.share(cost.flops, figures.total.flops))
+    title, path = _joined(document, entry, parts), figures.trace.layers[layers[0]].path
+    yield _command(
+        f"{entry.result.anchor} of {script}: {title}", SHOW_PANEL, document, entry.result.anchor, path=path
+    )
+
+
+def _of_run(document: Document) -> Iterator[types.Command]:
+    """They stand at the top of a script, and of each file that shows its figures."""
+    shown, stages = document.dry_run, document.stages
+    is_its_script = shown.script == document.path
+
+    def command(title: str, name: str) -> types.Command:
+        return types.Command(title, f"floplens.{name}", arguments=[{"uri": document.uri}])
+
+    if is_its_script or (not stages and document.outline and document.outline.is_script):
+        yield command("Dry run…" if is_its_script and shown.activity else "▶ Dry run", "dryRun")
+    if stages and (run := stages[0].run) is not None:
+        if run.failure is not None and not run.result.is_guessed:
+            title = f"⚠ Fails: {labels.one_line(run.failure.message, 70)}"
+        else:
+            own = stages[0].model.figures
+            assert own is not None
+            title = f"{runs.verdict(run)} | {stages[0].result.anchor.lower()} ~{units.duration(own.total.forecast_s)}"
+        owner = "" if is_its_script else f"Dry run of {os.path.basename(shown.script)}: "
+        yield _command(
+            owner + _joined(document, stages[0], [title]), SHOW_PANEL, document, stages[0].result.anchor
+        )
+    if is_its_script or (not stages and document.outline and document.outline.is_script):
+        yield command("Arguments…", "changeDryRun")
+    if stages:
+        yield command("Clear", "clearDryRun")
+
+
 def _of_class(document: Document, name: str, busy: bool) -> Iterator[types.Command]:
     yield _command("▶ Profile this module", PROFILE, document, name)
+    if in_run := document.instances(name, document.stages):
+        yield from _in_run(document, name, in_run)
+        return
     own, inner = document.anchored(name), document.instances(name)
     if own:
         yield from _of_model(document, name, own[0])
@@ -186,6 +228,7 @@ def layer_title(document: Document, annotation: Annotation) -> str | None:
 
 
 def lenses(document: Document, busy: bool) -> Iterator[types.CodeLens]:
+    yield from (types.CodeLens(start_of(1), command) for command in _of_run(document))
     for cls in document.classes:
         line = document.line_of(cls)
         if line is not None and (cls.certain or document.counted_revision >= 0 or not busy):

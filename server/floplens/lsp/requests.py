@@ -37,6 +37,9 @@ class Requests:
 
     def view(self, params: Any) -> editor.View | None:
         document, name = self.workspace.get(params.uri), getattr(params, "name", None)
+        if document and (stage := document.stage_for(name)):
+            self.workspace.runs.look_at(stage)
+            return view.view(document, stage)
         entry = document.entry_for(name, _line(params)) if document else None
         if document is None or entry is None:
             return None
@@ -116,13 +119,12 @@ class Requests:
             loop.call_soon_threadsafe(show, message, fraction, measurement)
 
         settings, engine = document.settings, self.scheduler.engine
-        device = settings.device or ("cpu" if settings.target == "cpu" else None)
         job = (
             document.outline.home,
             self.scheduler.buffers(document),
             entry.result,
             entry.model.options,
-            device,
+            settings.measuring_device,
         )
         try:
             measured = await loop.run_in_executor(None, engine.measure, *job, pass_on)
@@ -143,15 +145,18 @@ class Requests:
         if document is not None and document.broken:
             return {"error": "The file has a syntax error"}
         name = getattr(params, "name", None)
-        entry = await self._current_entry(document, name, _line(params)) if document else None
+        entry = document and (
+            document.stage_for(name) or await self._current_entry(document, name, _line(params))
+        )
         if document is None or entry is None or document.is_stale(entry):
             return {"error": "The model has not been counted, so there is nothing to export"}
         model = replace(entry.model, wanted_advice=document.settings.advice)
         if entry.measured_revision != document.revision:
             model.measurement = None
+        models = [each.model for each in entry.run.stages] if entry.run else [model]
         try:
             render = formats.FORMATS[formats.format_of(params.path)]
-            formats.save(params.path, render(Report([model]), document.workspace))
+            formats.save(params.path, render(Report(models, run=entry.run), document.workspace))
         except ValueError as error:
             return {"error": str(error)}
         return {"error": None}

@@ -13,6 +13,7 @@ from pygls.protocol import LanguageServerProtocol
 
 from floplens.lsp import diagnostics, hints, hover, lenses
 from floplens.lsp.requests import Requests
+from floplens.lsp.run_requests import RunRequests
 from floplens.lsp.workspace import Workspace, path_of
 from floplens.version import __version__
 
@@ -151,6 +152,15 @@ def serve() -> None:
     for name in ("view", "count", "targets", "measure", "scenarios", "remedies", "sweep", "export", "pin"):
         _register(server, name, getattr(requests, name))
     _register(server, "setScenario", requests.set_scenario)
+    of_runs = RunRequests(workspace)
+    for name, handler in {
+        "launches": of_runs.launches,
+        "run": of_runs.run,
+        "varyRun": of_runs.vary_run,
+        "runOutput": of_runs.run_output,
+        "clearRun": of_runs.clear_run,
+    }.items():
+        _register(server, name, handler)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # A trace arrives as tens of thousands of lists, and collections would take half the time of reading it.
     gc.freeze()
@@ -158,4 +168,5 @@ def serve() -> None:
     try:
         server.start_io()
     finally:
+        workspace.runs.close()
         workspace.scheduler.close()

@@ -5,6 +5,7 @@ from typing import cast
 
 from floplens.analysis import tree
 from floplens.analysis.costs import Cost, Figures
+from floplens.analysis.runs import Run
 from floplens.compare.baseline import Baseline
 from floplens.compare.changes import FIGURES
 from floplens.lsp import lenses
@@ -12,7 +13,7 @@ from floplens.lsp.document import Document, Entry
 from floplens.lsp.places import Places
 from floplens.protocol import editor
 from floplens.protocol.trace import PHASES
-from floplens.render import advice, units, wording
+from floplens.render import advice, runs, units, wording
 
 MOST_LAYERS = 3000
 """Beyond it, repeated layers are sent only as their sums."""
@@ -73,6 +74,7 @@ def _memory(figures: Figures, places: Places) -> editor.Memory:
         "inputs_bytes": memory.inputs_bytes,
         "gradients_bytes": memory.gradients_bytes,
         "optimizer_bytes": memory.optimizer_bytes,
+        "cache_bytes": memory.cache_bytes,
         "activations_bytes": memory.activations_bytes,
         "temporaries_bytes": memory.temporaries_bytes,
         "place": places(line_of(memory.site)),
@@ -113,6 +115,21 @@ def _baseline(document: Document, entry: Entry, layers: list[editor.Layer]) -> e
     }
 
 
+def _run(run: Run, entry: Entry, places: Places) -> editor.ShownRun:
+    base, has_figures = run.launch.folder, run.fit is not None
+    return {
+        "script": places.now((run.launch.path, 1))["uri"],
+        "command": str(run.launch.command),
+        "rate": next((runs.rate(e) for e in run.stages if e.model.result.trace is entry.result.trace), ""),
+        "facts": [{"name": name, "text": text} for name, text in runs.facts(run, base)],
+        "place": places(runs.line_of(run, run.overflow or run.memory)) if has_figures else None,
+        "doubts": [{"message": message, "place": places(line)} for line, message in run.doubts]
+        if (run.stages and not run.failure) or run.result.is_guessed
+        else [],
+        "arguments": run.launch.command.numbered_arguments,
+    }
+
+
 def view(document: Document, entry: Entry) -> editor.View:
     """After a failure it has the last figures that were whole, marked stale."""
     failure, shown = entry.result.failure, entry.earlier or entry
@@ -129,7 +146,8 @@ def view(document: Document, entry: Entry) -> editor.View:
         name: (document.line_of(definition) or definition.line) - 1
         for name, definition in definitions.items()
     }
-    names = dict.fromkeys(other.result.anchor or other.result.name for other in document.everything())
+    others = sorted(document.stages, key=lambda e: e.result.anchor) if entry.run else document.everything()
+    names = dict.fromkeys(other.result.anchor or other.result.name for other in others)
     own_places = Places(document, entry)
     failed_at = (failure.file, failure.line) if failure and failure.file and failure.line else None
     plain: editor.View = {
@@ -168,7 +186,16 @@ def view(document: Document, entry: Entry) -> editor.View:
         "measurement": None,
         "baseline": None,
         "pinned": document.pinned,
+        "run": entry.run and _run(entry.run, entry, own_places),
     }
+    if entry.run and entry.run.fit:
+        plain["fit"] = {"verdict": entry.run.fit.verdict, "text": runs.verdict(entry.run)}
+    if entry.run and entry.run.failure and not failure:
+        absent = entry.run.failure
+        plain["error"] = {
+            "message": absent.message,
+            "place": own_places((absent.file, absent.line) if absent.file and absent.line else None),
+        }
     if figures is None or model.fit is None:
         return plain
     layers = _layers(figures, places, shown.baseline)
@@ -196,7 +223,7 @@ def view(document: Document, entry: Entry) -> editor.View:
             for line in sorted(figures.sites_by_line)
         ],
         "memory": _memory(figures, places),
-        "fit": {"verdict": model.fit.verdict, "text": wording.fit(model)},
+        "fit": plain["fit"] if entry.run else {"verdict": model.fit.verdict, "text": wording.fit(model)},
         "measurement": {
             "device": measurement.device,
             "runs": measurement.runs,

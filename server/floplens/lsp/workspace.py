@@ -16,6 +16,7 @@ from floplens.lsp.baselines import Baselines
 from floplens.lsp.choices import Choices
 from floplens.lsp.document import Document
 from floplens.lsp.lenses import start_of
+from floplens.lsp.runs import Runs
 from floplens.lsp.scheduler import Scheduler
 from floplens.protocol import editor
 from floplens.source import project, text
@@ -50,6 +51,7 @@ class Workspace:
         self.baselines = Baselines(self.scheduler, self.changed, self._report_mistakes)
         self.scheduler.on_counted = self._counted
         self.choices = Choices()
+        self.runs = Runs(self.scheduler, lambda: self.editor_settings, self.changed)
         self._packages = project.installed_packages()
         self._polling: asyncio.Future[None] | None = None
         self._typing: dict[str, asyncio.TimerHandle] = {}
@@ -90,7 +92,9 @@ class Workspace:
                 next(iter(folders), os.getcwd()), "".join(filter(str.isalnum, uri))[-40:] + ".py"
             )
         settings = self._settings(path, folder or next(iter(folders), None))
-        document = Document(uri, path, folder, settings, allowed, self.choices, self.documents)
+        document = Document(
+            uri, path, folder, settings, allowed, self.choices, self.documents, self.runs.shown
+        )
         self.documents[uri] = document
         document.pinned = self.baselines.is_pinned(document)
         document.update(content, self.scheduler.buffers(document))
@@ -103,6 +107,7 @@ class Workspace:
         document = self.documents.get(uri)
         if document is not None:
             if document.update(content, self.scheduler.buffers(document)):
+                self.runs.file_changed(document.path, document.settings.count_on == "type")
                 self._recount_dependents(document.path, document.text, "type")
                 self.recount(document, "type")
             else:
@@ -125,6 +130,8 @@ class Workspace:
             document.update(document.text, self.scheduler.buffers(document))
             self._pause(document)
             self.baselines.request(document)
+            if document.settings.count_on == "save" and self.runs.shown.is_stale:
+                self.runs.file_changed(document.path)
             for other in self.documents.values():
                 if other.settings.count_on == "save" and other.counted_revision != other.revision:
                     self.recount(other, "save")
@@ -136,6 +143,7 @@ class Workspace:
             self._pause(document)
             document.compare_with_disk()
             if document.unsaved:
+                self.runs.file_changed(document.path)
                 self._recount_dependents(document.path, _content(document.path), "save")
             if document.baseline_problem:
                 self._report_mistakes()
@@ -169,6 +177,7 @@ class Workspace:
 
     def configure(self, values: dict[str, Any]) -> None:
         self.editor_settings = values
+        self.runs.settings_changed()
         for document in self.documents.values():
             old, folder = document.settings, document.workspace or next(iter(self._folders()), None)
             new = document.settings = self._settings(document.path, folder)
@@ -219,6 +228,9 @@ class Workspace:
             self.recount(document, "open")
         else:
             self.baselines.request(document)
+        self.start_polling()
+
+    def start_polling(self) -> None:
         self._polling = self._polling or asyncio.ensure_future(self._poll())
 
     async def _poll(self) -> None:
@@ -230,6 +242,9 @@ class Workspace:
             upgraded, self._packages = packages != self._packages, packages
             for document in list(self.documents.values()) if upgraded else ():
                 self.recount(document, "open")
+            for path in await asyncio.to_thread(self.runs.reads.changed):
+                if all(path != other.path for other in self.documents.values()):
+                    self.runs.file_changed(path)
             for document, reads in counted:
                 changed = await asyncio.to_thread(reads.changed)
                 is_current = document.reads is reads and document.counted_revision == document.revision
@@ -257,7 +272,7 @@ class Workspace:
             self.server.protocol.notify("floplens/changed", {"uri": uri})
         able = self.server.client_capabilities.workspace
         if able and any(
-            document.has_models or document.counted_revision >= 0 for document in changed.values()
+            document.has_lenses or document.counted_revision >= 0 for document in changed.values()
         ):
             if able.code_lens and able.code_lens.refresh_support:
                 self.server.workspace_code_lens_refresh(None)

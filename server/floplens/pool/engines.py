@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from floplens.analysis.runs import Run
 from floplens.config.options import Options
 from floplens.hardware import calibration, targets
 from floplens.hardware.calibration import CalibrationFailed
 from floplens.pool import crashes, shortage
 from floplens.pool.counts import Cancelled, is_users
+from floplens.pool.runs import request_for
 from floplens.pool.workers import Pool, Unusable, Worker
 from floplens.protocol import wire
 from floplens.protocol.decoding import decode
 from floplens.protocol.measurement import Calibration, Measurement, Rate
 from floplens.protocol.results import Failure, Result
+from floplens.protocol.runs import RunMeasurement
 from floplens.protocol.trace import Trace
+from floplens.render import units
 from floplens.render.measurement import explained
 from floplens.source import text
 from floplens.source.imports import project_imports
@@ -164,7 +168,7 @@ class Engine:
             if job.cancelled:
                 raise Cancelled
             if done is None:
-                source = request["home"].path if "home" in request else ""
+                source = request["home"].path if "home" in request else request.get("path", "")
                 limit_s = request["options"].timeout_s if "options" in request else 0.0
                 failure = crashes.explain(worker.scratch, limit_s, lambda path: is_users(path, source))
                 return {"died": failure, "outdated": not heard}
@@ -181,7 +185,7 @@ class Engine:
         resident, has_run_code = self._worker is not None, self._has_run_code
         self._has_run_code = True
         done = self._ask_once(job, request, update)
-        unbuilt = "failure" in done and not done["built"] and not done["out_of_memory"]
+        unbuilt = "failure" in done and not done.get("built", True) and not done["out_of_memory"]
         if (resident and done.get("outdated")) or (has_run_code and unbuilt):
             self._close()
             self._has_run_code = True
@@ -274,6 +278,30 @@ class Engine:
             with suppress(CalibrationFailed):
                 hardware = targets.identify(done["device"], done["label"], lambda d: self._calibrate(job, d))
         return _against_count(done["measurement"], trace, hardware)
+
+    def measure_run(self, run: Run, device: str | None) -> RunMeasurement:
+        """Runs the first stage of a dry run for real, or both of a generation. Raises MeasuringFailed."""
+        first = run.stages[0]
+        own = [first, *filter(None, [run.first("decode")] * (first.stage.kind == "prefill"))]
+        if run.launch.gpus * run.launch.nodes > 1:
+            raise MeasuringFailed(Failure("Only a job on one device can be measured"))
+        request = {
+            **request_for("measuring", run.launch, run.options, {}),
+            "device": device,
+            "for_gpu": run.target.is_gpu,
+            "needed_bytes": run.memory.peak_bytes,
+            "stages": {each.stage.kind: each.number for each in own},
+            "shape": next(iter(first.model.input_shapes), ()),
+        }
+        with self._turn(cancellable=True) as job:
+            self._close()  # its peak is that of a whole process
+            done = self._ask(job, request, lambda message: None)
+        if "free_bytes" in done:
+            needed, free = units.size(run.memory.peak_bytes), units.size(done["free_bytes"])
+            raise MeasuringFailed(Failure(f"It needs {needed}, and {done['label']} has {free} free"))
+        if "failure" in done:
+            raise MeasuringFailed(decode(done["failure"], Failure))
+        return decode(done["measurement"], RunMeasurement)
 
 
 def _failure(done: wire.Message, trace: Trace | None, options: Options) -> Failure:

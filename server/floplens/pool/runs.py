@@ -18,7 +18,7 @@ from floplens.protocol.results import Failure
 from floplens.protocol.runs import OUTPUT_FILE, Attempt, RunResult
 from floplens.source import text
 
-MAX_ATTEMPTS = 6
+MAX_ATTEMPTS = 8
 MAX_OUTPUT_BYTES = 2**18
 FETCH_TIMEOUT_S = 300
 _FETCH = """
@@ -45,12 +45,18 @@ def fetch(python: str, repository: str) -> None:
     """Puts a model's config and tokenizer into the Hugging Face cache, and never its weights. Raises ValueError."""
     try:
         done = subprocess.run(
-            [python, "-c", _FETCH, repository], capture_output=True, text=True, errors="replace", timeout=FETCH_TIMEOUT_S
+            [python, "-c", _FETCH, repository],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=FETCH_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
         raise ValueError(f"fetching the config of {repository} took more than {FETCH_TIMEOUT_S} s") from None
     if done.returncode:
-        reason = next((line for line in done.stderr.splitlines()[::-1] if "Error" in line), done.stderr[-300:])
+        reason = next(
+            (line for line in done.stderr.splitlines()[::-1] if "Error" in line), done.stderr[-300:]
+        )
         raise ValueError(f"the config of {repository} cannot be fetched. {reason.rpartition('errors.')[2]}")
 
 
@@ -58,7 +64,9 @@ def _with_scripts_words(failure: Failure | None, output: str) -> Failure | None:
     """A script that exits with a number has printed why, as argparse does."""
     if failure is None or failure.exception != "SystemExit" or not output.strip():
         return failure
-    return failure._replace(message=f"{failure.message}, after printing: {output.strip().splitlines()[-1][:400]}")
+    return failure._replace(
+        message=f"{failure.message}, after printing: {output.strip().splitlines()[-1][:400]}"
+    )
 
 
 @dataclass
@@ -67,6 +75,8 @@ class DryRun:
     options: Options
     buffers: text.Buffers = field(default_factory=dict)
     on_update: Callable[[str], object] = lambda message: None
+    fetches: bool = False
+    """Whether it may download the config and tokenizer of a model that is not cached."""
     reads: Reads = field(default_factory=Reads)
     """All that could change the result."""
     _worker: Worker | None = None
@@ -81,11 +91,17 @@ class DryRun:
     def run(self, pool: Pool) -> RunResult:
         """Where no attempt gets through, the first failure is the one that is told. Raises Cancelled or Unusable."""
         self.reads, attempt, failed = Reads({self.launch.path: stamp(self.launch.path)}), Attempt(), None
+        fetched = {""}
         for _ in range(MAX_ATTEMPTS):
             result, following = self._attempt(pool, attempt)
+            if self.fetches and result.missing_repository not in fetched:
+                self.on_update(f"Fetching the config of {result.missing_repository}")
+                fetched.add(result.missing_repository)
+                fetch(pool.python, result.missing_repository)
+                continue
             if result.is_guessed and result.stages and failed is not None:
                 return result._replace(failure=failed.failure, output=failed.output)
-            if result.stages and (result.failure is None or result.is_steady):
+            if result.stages and (result.failure is None or (result.has_done_its_work and not following)):
                 return result
             if result.failure is not None and (failed is None or (following and following.skips_failures)):
                 failed = result
@@ -100,7 +116,7 @@ class DryRun:
         worker = self._worker = pool.take()
         try:
             if not self._cancelled:
-                worker.send({"do": "run", "attempt": attempt, **request_for(launch, self.options, self.buffers)})
+                worker.send({**request_for("job", launch, self.options, self.buffers), "attempt": attempt})
             while not (done or self._cancelled) and (message := worker.receive()) is not None:
                 if message["event"] == "importing":
                     imports.append(message["module"])
@@ -120,7 +136,9 @@ class DryRun:
                 failure = (
                     Failure(f"FlopLens failed here. {done['fault']}", ours=True)
                     if done
-                    else crashes.explain(worker.scratch, self.options.timeout_s, lambda p: is_users(p, launch.path))
+                    else crashes.explain(
+                        worker.scratch, self.options.timeout_s, lambda p: is_users(p, launch.path)
+                    )
                 )
                 result = (decode(draft, RunResult) if draft else RunResult())._replace(failure=failure)
             output = output_of(worker.scratch)
@@ -131,8 +149,10 @@ class DryRun:
         return result, decode(done["next"], Attempt) if done.get("next") else None
 
 
-def request_for(launch: Launch, options: Options, buffers: text.Buffers) -> wire.Message:
+def request_for(job: str, launch: Launch, options: Options, buffers: text.Buffers) -> wire.Message:
     return {
+        "do": "run",
+        "job": f"floplens.worker.dryrun.{job}",
         "command": launch.command,
         "folder": launch.folder,
         "path": launch.path,

@@ -23,7 +23,9 @@ BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
 MAX_LEARNED_BYTES = 2**21
 """Of the latest shapes, kept for a worker that starts from nothing."""
 _OFFLINE = {
-    **dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TORCHDYNAMO_DISABLE", "HYDRA_FULL_ERROR"), "1"),
+    **dict.fromkeys(
+        ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TORCHDYNAMO_DISABLE", "HYDRA_FULL_ERROR"), "1"
+    ),
     **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE", "COMET_MODE"), "disabled"),
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",

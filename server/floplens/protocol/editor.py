@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-Verdict = Literal["fits", "marginal", "does not fit"]
+Verdict = Literal["fits", "fits so far", "marginal", "does not fit"]
 Axis = Literal["batch", "length", "resolution"]
 Origin = Literal["given", "found", "guessed"]
 Phase = Literal["forward", "backward", "optimizer"]
@@ -80,6 +80,7 @@ class Memory(TypedDict):
     inputs_bytes: int
     gradients_bytes: int
     optimizer_bytes: int
+    cache_bytes: int
     activations_bytes: int
     temporaries_bytes: int
     place: FileLine | None
@@ -166,6 +167,28 @@ class Measurement(TypedDict):
     notes: list[str]
 
 
+class Fact(TypedDict):
+    name: str
+    text: str
+
+
+class ShownRun(TypedDict):
+    """The dry run of which a view is one stage."""
+
+    script: str
+    """Its URI."""
+    command: str
+    rate: str
+    """Of this stage, in samples or tokens a second."""
+    facts: list[Fact]
+    place: FileLine | None
+    """Of the peak, or of the line that would run out of memory."""
+    doubts: list[Remark]
+    """Why it may need more memory."""
+    arguments: list[str]
+    """Those of the script that have a whole number."""
+
+
 class View(TypedDict):
     uri: str
     name: str
@@ -189,6 +212,7 @@ class View(TypedDict):
     memory: Memory | None
     fit: Fit | None
     measurement: Measurement | None
+    run: ShownRun | None
 
 
 class ModelRef(TypedDict):
@@ -266,6 +290,32 @@ class ExportTo(ModelRef):
     path: str
 
 
+class Launch(TypedDict):
+    command: str
+    cwd: str
+
+
+class OfferedLaunch(Launch):
+    origin: str
+    """Where the project has it; empty for the script with no arguments."""
+
+
+class DryRun(Launch):
+    uri: str
+    fetch: NotRequired[bool]
+
+
+class DryRunOutcome(Outcome):
+    missing_repository: str
+    """The Hugging Face model whose config it needs, which `fetch` would download."""
+
+
+class RunQuestion(TypedDict):
+    """The largest value of that argument, or without one, the run on every GPU."""
+
+    argument: NotRequired[str]
+
+
 class Pin(TypedDict):
     uri: str
     pinned: bool
@@ -293,6 +343,11 @@ REQUESTS: dict[str, tuple[Any, Any]] = {
     "floplens/sweep": (SweepAlong, Sweep),
     "floplens/export": (ExportTo, Outcome),
     "floplens/pin": (Pin, Outcome),
+    "floplens/launches": (ModelRef, list[OfferedLaunch]),
+    "floplens/run": (DryRun, DryRunOutcome),
+    "floplens/varyRun": (RunQuestion, Sweep),
+    "floplens/runOutput": (object, str),
+    "floplens/clearRun": (object, None),
     "floplens/targets": (object, list[Target]),
 }
 """Each request's parameters and result."""

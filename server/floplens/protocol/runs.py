@@ -78,8 +78,8 @@ class RunResult(NamedTuple):
     """The Hugging Face model whose config or tokenizer is not in the cache."""
     is_guessed: bool = False
     """Its batch is ours, since the script's data is absent."""
-    is_steady: bool = False
-    """Whether its training has run until the steps repeated."""
+    has_done_its_work: bool = False
+    """Its steps have begun to repeat; or it trains nothing, and has gone on to read made-up results."""
     output: str = ""
     """What the script has printed."""
 

@@ -119,7 +119,9 @@ def _moment(run: Run, memory: Memory) -> dict[str, Any]:
 
 def _memory_of_run(run: Run) -> dict[str, Any]:
     if run.fit is None:
-        return dict.fromkeys("peak_bytes reserved_bytes weights_bytes optimizer_bytes cache_bytes fit".split())
+        return dict.fromkeys(
+            "peak_bytes reserved_bytes weights_bytes optimizer_bytes cache_bytes fit".split()
+        )
     return {
         "peak_bytes": run.memory.peak_bytes,
         "reserved_bytes": run.memory.peak_bytes + run.fit.reserve_bytes,
@@ -176,11 +178,17 @@ def of_run(run: Run) -> dict[str, Any]:
         "stages": [_stage(run, each) for each in run.stages],
         "loading": {"batch_s": run.result.loading.batch_s, "workers": run.result.loading.workers},
         "measurement": measured and {k: v for k, v in measured._asdict().items() if k != "times"},
+        "not_measured": run.not_measured and run.not_measured.message,
         "gpus_compared": [trial._asdict() for trial in run.on_other_gpus],
         "largest": run.largest and run.largest._asdict(),
         "output": run.result.output,
     }
-    return {"schema": SCHEMA, "models": [of_model(model) for model in run.models], "classes": [], "run": plain}
+    return {
+        "schema": SCHEMA,
+        "models": [of_model(model) for model in run.models],
+        "classes": [],
+        "run": plain,
+    }
 
 
 def of_report(models: Sequence[Model], classes: Sequence[Definition]) -> dict[str, Any]:

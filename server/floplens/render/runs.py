@@ -1,10 +1,12 @@
 """What every report of a dry run says first: whether it fits, and how long its stages take."""
 
+from itertools import groupby
+from operator import itemgetter
 from collections import defaultdict
 from collections.abc import Iterator
 
 from floplens.analysis.memory import Memory
-from floplens.analysis.runs import Run, StageFigures
+from floplens.analysis.runs import Largest, Run, StageFigures
 from floplens.protocol.trace import PHASES, Line
 from floplens.render import units, wording
 from floplens.render.wording import Fact, place
@@ -23,7 +25,9 @@ def line_of(run: Run, memory: Memory) -> Line | None:
 
 def _moment(run: Run, memory: Memory, base: str | None) -> str:
     line, first_call = line_of(run, memory), min((each.rows[0] for each in run.result.stages), default=0)
-    is_early = memory.row < first_call and not (memory.activations_bytes or memory.phase or memory.gradients_bytes)
+    is_early = memory.row < first_call and not (
+        memory.activations_bytes or memory.phase or memory.gradients_bytes
+    )
     phase = "" if is_early else f"in {PHASES[memory.phase]} "
     return f"{phase}at {place(*line, base)}" if line else phase.strip()
 
@@ -39,19 +43,34 @@ def verdict(run: Run) -> str:
 
 def rate(each: StageFigures) -> str:
     tokens, samples = each.per_second(each.stage.tokens), each.per_second(each.stage.samples)
-    return f"{units.count(tokens)} tokens/s" if tokens else f"{units.count(samples)} samples/s" if samples else ""
+    return (
+        f"{units.count(tokens)} tokens/s"
+        if tokens
+        else f"{units.count(samples)} samples/s"
+        if samples
+        else ""
+    )
 
 
 def title(each: StageFigures) -> str:
-    names = {"train": "Training step", "prefill": "First token", "decode": "Each further token", "forward": "Forward"}
+    names = {
+        "train": "Training step",
+        "prefill": "First token",
+        "decode": "Each further token",
+        "forward": "Forward",
+    }
     return names[each.stage.kind]
+
+
+def _several(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
 def _stage(run: Run, each: StageFigures) -> str:
     stage, share = each.stage, each.share_of_peak
     time = f"{'≥ ' * bool(each.figures.total.uncounted)}~{units.duration(each.forecast_s)}"
     parts = [time, rate(each), f"{units.share(share, 1)} of the peak rate" if share else ""]
-    amount = f"{stage.tokens:,} tokens" if stage.tokens else f"{stage.samples:,} samples"
+    amount = _several(stage.tokens, "token") if stage.tokens else _several(stage.samples, "sample")
     what = {
         "train": f"{amount} a step" if stage.samples else "",
         "prefill": f"a prompt of {amount}" if stage.tokens else "",
@@ -71,8 +90,16 @@ def _memory(run: Run, base: str | None) -> Iterator[Fact]:
     assert run.fit is not None
     memory, fit = run.memory, run.fit
     if (overflow := run.overflow) is not None:
-        yield "Runs out", f"{_moment(run, overflow, base)}, holding {wording.memory_parts(overflow._replace(host_peak_bytes=0), ', ')}".strip(", ")
-    yield "Peak memory", f"{units.size(memory.peak_bytes)} {_moment(run, memory, base)}: {wording.memory_parts(memory, ', ')}"
+        yield (
+            "Runs out",
+            f"{_moment(run, overflow, base)}, holding {wording.memory_parts(overflow._replace(host_peak_bytes=0), ', ')}".strip(
+                ", "
+            ),
+        )
+    yield (
+        "Peak memory",
+        f"{units.size(memory.peak_bytes)} {_moment(run, memory, base)}: {wording.memory_parts(memory, ', ')}",
+    )
     if run.measurement and run.measurement.peak_bytes is not None:
         reserved = run.measurement.reserved_bytes
         held = f", and the allocator held {units.size(reserved)}" if reserved else ""
@@ -80,12 +107,28 @@ def _memory(run: Run, base: str | None) -> Iterator[Fact]:
     context = f", and {units.size(fit.context_bytes)} for the context" * bool(fit.context_bytes)
     yield "", f"The verdict adds {units.size(fit.reserve_bytes)} for the allocator{context}"
     if paged := run.most_bytes["paged"]:
-        yield "Paged", f"{units.size(paged)} of optimizer state beside that. Where it has no room it moves to the host, in time that is not counted"
+        yield (
+            "Paged",
+            f"{units.size(paged)} of optimizer state beside that. Where it has no room it moves to the host, in time that is not counted",
+        )
     if cache := run.most_bytes["cache"]:
         context_tokens = max(stage.context for stage in run.result.stages)
-        yield "Key-value cache", f"{units.size(cache)}" + f" at {context_tokens:,} tokens" * bool(context_tokens)
+        yield (
+            "Key-value cache",
+            f"{units.size(cache)}" + f" at {context_tokens:,} tokens" * bool(context_tokens),
+        )
     if (longest := run.longest_context) is not None:
-        yield "Longest context", f"about {longest:,} tokens, by generating on from this prompt. A longer prompt needs more"
+        yield (
+            "Longest context",
+            f"about {longest:,} tokens, by generating on from this prompt. A longer prompt needs more",
+        )
+
+
+def at_line(run: Run, line: Line) -> Iterator[Fact]:
+    """What happens to its memory there."""
+    for name, memory in (("Memory runs out here", run.overflow), ("Memory peaks here", run.memory)):
+        if memory is not None and line_of(run, memory) == line:
+            yield name, f"{units.size(memory.peak_bytes)}, of which {wording.memory_parts(memory, ', ')}"
 
 
 def _loading(run: Run) -> str:
@@ -93,7 +136,9 @@ def _loading(run: Run) -> str:
     if step is not None and step.copying_s:
         parts.append(f"~{units.duration(step.copying_s)} a step to copy to the GPU")
     if loading.batch_s is not None and step is not None:
-        workers = {0: "and the loader has no workers", 1: "for the loader's one worker"}.get(loading.workers, f"which {loading.workers} workers share")
+        workers = {0: "and the loader has no workers", 1: "for the loader's one worker"}.get(
+            loading.workers, f"which {loading.workers} workers share"
+        )
         parts.append(f"{units.duration(loading.batch_s)} to read a batch on this machine, {workers}")
     return "; ".join(parts) + ". That is no part of the step's time" * bool(parts)
 
@@ -104,23 +149,39 @@ def facts(run: Run, base: str | None = None) -> Iterator[Fact]:
     for each in run.stages:
         yield title(each), _stage(run, each)
         for sent in each.collectives:
-            yield "", f"{sent.operator} among {sent.ranks:,} ranks: {units.size(sent.bytes)} in {sent.calls:,} calls"
+            yield (
+                "",
+                f"{sent.operator} among {sent.ranks:,} ranks: {units.size(sent.bytes)} in {sent.calls:,} calls",
+            )
     if loading := _loading(run):
         yield "Loading", loading
+    if failed := run.not_measured:
+        yield "Not measured", ": ".join(filter(None, [place(failed.file, failed.line, base), failed.message]))
+    elif run.measurement:
+        yield (
+            "Measured",
+            "Only the first steps ran, with random weights. A step's time includes the wait for its batch",
+        )
     if run.largest is not None:
-        name, value = run.largest
-        found = {None: "A run with another value failed", 0: "No value fits"}.get(value, f"{value} fits, and one more does not")
-        yield f"Largest {name}", found
+        yield f"Largest {run.largest.argument}", largest(run.largest)
+
+
+def largest(found: Largest) -> str:
+    return found.obstacle or (
+        f"{found.value:,} fits, and one more does not" if found.value else "No value fits"
+    )
 
 
 def remarks(run: Run, base: str | None = None) -> Iterator[Fact]:
     """Each once, with all its lines."""
-    lines: dict[str, list[str]] = defaultdict(list)
+    lines: dict[str, list[Line]] = defaultdict(list)
     for line, message in run.assumptions:
-        lines[message] += [place(*line, base)] if line else []
+        lines[message] += [line] if line else []
     doubts = {each.message for each in run.doubts} if run.has_figures else set()
-    for message, places in lines.items():
-        where = ", ".join([*places[:MOST_PLACES], *["…"] * (len(places) > MOST_PLACES)])
+    for message, own in lines.items():
+        by_file = groupby(sorted(own)[:MOST_PLACES], itemgetter(0))
+        places = [f"{place(file, None, base)}:{', '.join(str(n) for _, n in same)}" for file, same in by_file]
+        where = "; ".join(places) + ", …" * (len(own) > MOST_PLACES)
         yield "May need more" if message in doubts else "Assumed", f"{where}: {message}" if where else message
     if run.uncounted:
         yield "Uncounted", f"{', '.join(run.uncounted)}: no formula. See floplens.formula"
@@ -129,3 +190,17 @@ def remarks(run: Run, base: str | None = None) -> Iterator[Fact]:
 def failure(run: Run, base: str | None = None) -> str:
     failed = run.failure
     return ": ".join(filter(None, [place(failed.file, failed.line, base), failed.message])) if failed else ""
+
+
+def summary(run: Run, base: str | None = None) -> list[Fact]:
+    """All that a document says ahead of the stages."""
+    found = [("Error", failure(run, base))] if run.failure else []
+    if run.fit is not None:
+        found += [("Verdict", verdict(run)), *facts(run, base), *remarks(run, base)]
+    for trial in run.on_other_gpus:
+        figures = (
+            trial.error
+            or f"{trial.verdict}: {units.size(trial.peak_bytes or 0)}, ~{units.duration(trial.forecast_s or 0)}"
+        )
+        found.append((f"On {trial.label}", figures))
+    return found

@@ -14,7 +14,12 @@ from floplens.render import advice, units
 MOST_ROWS = 60
 """Without a depth, a table goes as deep as it can within this many rows."""
 
-_STAGES = {"train": "training step", "prefill": "prefill", "decode": "mean decoding step", "forward": "forward pass"}
+_STAGES = {
+    "train": "training step",
+    "prefill": "prefill",
+    "decode": "mean decoding step",
+    "forward": "forward pass",
+}
 
 Fact = tuple[str, str]
 
@@ -99,7 +104,10 @@ def layers(model: Model, figures: Figures, depth: int | None) -> Iterator[LayerR
 
 def costliest_lines(figures: Figures, most: int, base: str | None = None) -> list[list[str]]:
     """The headings, and then a row for each, by the time of its own operators."""
-    costs = sorted(((figures.own_of_line(line), line) for line in figures.sites_by_line), key=lambda pair: -pair[0].forecast_s)
+    costs = sorted(
+        ((figures.own_of_line(line), line) for line in figures.sites_by_line),
+        key=lambda pair: -pair[0].forecast_s,
+    )
     rows = [
         [
             place(*line, base),
@@ -118,7 +126,10 @@ def costliest_lines(figures: Figures, most: int, base: str | None = None) -> lis
 def _sizes(figures: Figures, total: Cost) -> Iterator[Fact]:
     trace = figures.trace
     leaves = [call for call in trace.calls if not trace.layers[call.layer].children and not call.recomputed]
-    outputs = sum(c.output_elements * c.repeats for c in leaves), sum(c.output_bytes * c.repeats for c in leaves)
+    outputs = (
+        sum(c.output_elements * c.repeats for c in leaves),
+        sum(c.output_bytes * c.repeats for c in leaves),
+    )
     buffers = (
         sum(layer.buffer_elements for layer in trace.layers),
         sum(layer.buffer_bytes for layer in trace.layers),

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -15,6 +16,7 @@ _LAUNCHERS = (
     ["-m", "torch.distributed.launch"],
     ["accelerate", "launch"],
 )
+_OF_THE_SHELL = frozenset(("|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"))
 _SWITCHES = frozenset("standalone use_env multi_gpu cpu use_fsdp use_deepspeed debug q quiet".split())
 """The options of torchrun and of `accelerate launch` that take no value."""
 
@@ -31,9 +33,11 @@ class Command(NamedTuple):
     """"torchrun" or "accelerate", if one starts it."""
     launcher_options: Mapping[str, str] = {}
     """By their names with underscores."""
+    folder: str = ""
+    """Into which it changes first."""
 
     def __str__(self) -> str:
-        return shlex.join(self.words)
+        return join(self.words)
 
     def value_of(self, argument: str) -> tuple[int, int]:
         """Where among `words` the script's argument has its number, and that. Raises ValueError."""
@@ -43,6 +47,16 @@ class Command(NamedTuple):
             if joined or (re.fullmatch(rf"-+{name}", words[at - 1]) and words[at].isdecimal()):
                 return at, int(joined[1] if joined else words[at])
         raise ValueError(f"the command gives {argument} no whole number to start from. Add one to it")
+
+    @property
+    def numbered_arguments(self) -> list[str]:
+        """The names of those that have a whole number."""
+        joined = (re.fullmatch(r"[-+]*([\w.-]+)=\d+", word) for word in self.arguments)
+        apart = (name for name, value in pairwise(self.arguments) if name[:1] == "-" and value.isdecimal())
+        return [
+            *(name.lstrip("-") for name in apart if "=" not in name),
+            *(each[1] for each in joined if each),
+        ]
 
     def with_value(self, argument: str, value: int) -> "Command":
         at, words = self.value_of(argument)[0], list(self.words)
@@ -57,6 +71,10 @@ def split(line: str) -> list[str]:
         return shlex.split(line.replace("\\", "\\\\") if os.sep == "\\" else line)
     except ValueError as error:
         raise ValueError(f"the command cannot be read: {str(error).lower()}") from None
+
+
+def join(words: Sequence[str]) -> str:
+    return " ".join(word if word == "&&" else shlex.quote(word) for word in words)
 
 
 def _take(rest: list[str], starts: Sequence[list[str]]) -> list[str]:
@@ -79,7 +97,11 @@ def _take_options(rest: list[str]) -> dict[str, str]:
 
 def parse(words: Sequence[str]) -> Command:
     """Raises ValueError."""
-    rest, environment = list(words), {}
+    rest, environment, folder = list(words), {}, ""
+    if rest[:1] == ["cd"] and rest[2:3] == ["&&"]:
+        folder, rest = rest[1], rest[3:]
+    if operator := next((word for word in rest if word in _OF_THE_SHELL), None):
+        raise ValueError(f"a dry run has no shell, so the command cannot have `{operator}`")
     while rest:
         if assignment := _ASSIGNMENT.fullmatch(rest[0]):
             environment[assignment[1]] = assignment[2]
@@ -98,4 +120,4 @@ def parse(words: Sequence[str]) -> Command:
         raise ValueError("name the script to run, as in `train.py --batch 32` or `-m package.train`")
     if rest[0] in ("bash", "sh", "srun", "sbatch", "deepspeed") or rest[0].endswith((".sh", ".slurm")):
         raise ValueError(f"{rest[0]} is no Python script. Give the python or torchrun line that it runs")
-    return Command(tuple(words), rest[0], is_module, tuple(rest[1:]), environment, launcher, options)
+    return Command(tuple(words), rest[0], is_module, tuple(rest[1:]), environment, launcher, options, folder)

@@ -3,7 +3,7 @@
 import ast
 from typing import NamedTuple
 
-from floplens.source import classes, comments, project, text
+from floplens.source import classes, comments, launches, project, text
 from floplens.source.classes import Definition
 from floplens.source.comments import Comments
 from floplens.source.project import Home
@@ -16,6 +16,7 @@ class Outline(NamedTuple):
     factories: list[Definition]
     """Those that need no arguments, or have a scenario."""
     comments: Comments
+    is_script: bool = False
 
 
 def outline(path: str, source: str, buffers: text.Buffers, workspace: str | None = None) -> Outline:
@@ -34,4 +35,4 @@ def outline(path: str, source: str, buffers: text.Buffers, workspace: str | None
         if isinstance(node, ast.FunctionDef)
         and (node.name in with_scenario or (node.name in building and classes.needs_no_arguments(node)))
     ]
-    return Outline(home, source, found, factories, written)
+    return Outline(home, source, found, factories, written, launches.is_script(source, tree))

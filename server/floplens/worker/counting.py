@@ -4,7 +4,6 @@ import gc
 import json
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -234,8 +233,6 @@ class Job:
 
 
 def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
-    if request["do"] == "run":
-        return import_module("floplens.worker.dryrun.job").handle(runtime, request)  # type: ignore[no-any-return]
     if runtime.has_imported(list(request["buffers"])):
         return {"outdated": True}
     simulation = Simulation(request["options"].gpu)

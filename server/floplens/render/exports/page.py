@@ -6,7 +6,8 @@ from xml.etree.ElementTree import Element, tostring
 
 from floplens.analysis.costs import Figures
 from floplens.analysis.model import Model
-from floplens.render import units, wording
+from floplens.analysis.runs import Run
+from floplens.render import runs, units, wording
 
 MOST_LINES = 20
 DEEPEST = 64
@@ -33,6 +34,10 @@ def _row(label: Sequence[Element | str], cells: Sequence[str], share: float, dep
 
 def _table(headings: Sequence[str], rows: Sequence[Element]) -> Element:
     return _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)), *rows, class_="figures")
+
+
+def _facts(facts: Sequence[wording.Fact]) -> Element:
+    return _tag("table", *(_tag("tr", _tag("th", name), _tag("td", value)) for name, value in facts))
 
 
 def _layers(model: Model, figures: Figures) -> Element:
@@ -93,8 +98,7 @@ def _model(model: Model, base: str | None) -> Iterator[Element]:
     if figures is None or not model.ok:
         yield _tag("p", _tag("b", "No figures: "), wording.failure(model, base))
         return
-    facts = (*wording.totals(model, figures, base), *wording.remarks(model, figures, base))
-    yield _tag("table", *(_tag("tr", _tag("th", name), _tag("td", value)) for name, value in facts))
+    yield _facts([*wording.totals(model, figures, base), *wording.remarks(model, figures, base)])
     peak = _tag("small", f"from 0 to {units.size(figures.memory.peak_bytes)}, operator by operator")
     yield from (_tag("h2", "Memory over the step ", peak), _memory(figures))
     yield from (_tag("h2", "Costliest lines"), _lines(model, figures, base))
@@ -104,7 +108,7 @@ def _model(model: Model, base: str | None) -> Iterator[Element]:
     )
 
 
-def render(models: Sequence[Model], base: str | None) -> str:
+def render(models: Sequence[Model], base: str | None, run: Run | None = None) -> str:
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -113,5 +117,10 @@ def render(models: Sequence[Model], base: str | None) -> str:
         _tag("title", f"FlopLens: {', '.join(model.result.name for model in models)}"),
         _tag("style", files(__package__).joinpath("page.css").read_text(encoding="utf-8")),
     )
-    body = _tag("body", *(part for model in models for part in _model(model, base)))
+    start = (
+        [_tag("h1", "Dry run of ", _tag("code", str(run.launch.command))), _facts(runs.summary(run, base))]
+        if run
+        else []
+    )
+    body = _tag("body", *start, *(part for model in models for part in _model(model, base)))
     return f"<!DOCTYPE html>\n{tostring(_tag('html', head, body, lang='en'), 'unicode', method='html')}\n"

@@ -7,7 +7,8 @@ from typing import Any
 
 from floplens.analysis.costs import REPORTED
 from floplens.analysis.model import Model
-from floplens.render import document, wording
+from floplens.analysis.runs import Run
+from floplens.render import document, runs, wording
 
 COLUMNS = ["model", "kind", "name", "description", "calls", *REPORTED, "peak_bytes", "note"]
 
@@ -41,12 +42,17 @@ def _rows(model: Model, base: str | None) -> Iterator[dict[str, Any]]:
         yield {"kind": "line", "name": name, "calls": line["calls"], **line["cost"], "note": note}
 
 
-def render(models: Sequence[Model], base: str | None) -> str:
+def render(models: Sequence[Model], base: str | None, run: Run | None = None) -> str:
     output = io.StringIO()
     # Every text is quoted, since where the separator is `;` an unquoted one could start a new cell.
     writer = csv.writer(output, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
+    rows: list[dict[str, Any]] = []
+    for name, note in runs.summary(run, base) if run else ():
+        peak_bytes = run.memory.peak_bytes if run and name == "Verdict" else None
+        rows.append({"kind": "run", "name": name, "peak_bytes": peak_bytes, "note": note})
     for model in models:
-        for row in _rows(model, base):
-            writer.writerow(_cell({"model": model.result.name, **row}.get(column)) for column in COLUMNS)
+        name = ": ".join(filter(None, [model.result.stage, model.result.name]))
+        rows += ({"model": name, **row} for row in _rows(model, base))
+    writer.writerows([_cell(row.get(column)) for column in COLUMNS] for row in rows)
     return output.getvalue()

@@ -71,7 +71,12 @@ def _footer(model: Model, figures: Figures) -> Table:
 def _trials(heading: str, trials: Sequence[Trial], model: Model) -> Table:
     table = Table(heading, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     saves = heading == "Remedy"
-    for title in ("FLOPs", "Time" if heading == "GPU" else f"On {model.target.label}", "Peak", "Saves" * saves):
+    for title in (
+        "FLOPs",
+        "Time" if heading == "GPU" else f"On {model.target.label}",
+        "Peak",
+        "Saves" * saves,
+    ):
         table.add_column(plain(title), justify="right", no_wrap=True)
     table.add_column("Fit", overflow="fold")
     for label, _, flops, peak, saved, seconds, verdict, error in trials:
@@ -139,11 +144,18 @@ def _run(run: Run, depth: int | None) -> Iterator[RenderableType]:
     yield Text.assemble(("Dry run  ", "bold"), plain(run.launch.command, "cyan"))
     if run.failure is not None:
         yield Text.assemble(("Error: ", "bold red"), plain(runs.failure(run)))
-        yield from (plain(f"  {place(file, line)}: {note}", "dim") for file, line, note in run.failure.related)
+        yield from (
+            plain(f"  {place(file, line)}: {note}", "dim") for file, line, note in run.failure.related
+        )
         yield from (plain(f"  called from {place(*line)}", "dim") for line in run.failure.callers[::-1])
     if run.fit is not None:
         colour = {"fits": "green", "does not fit": "red"}.get(run.fit.verdict, "yellow")
-        yield from ("", plain(runs.verdict(run), f"bold {colour}"), "", _facts(runs.facts(run), runs.remarks(run)))
+        yield from (
+            "",
+            plain(runs.verdict(run), f"bold {colour}"),
+            "",
+            _facts(runs.facts(run), runs.remarks(run)),
+        )
     if run.on_other_gpus:
         yield from ("", _trials("GPU", run.on_other_gpus, run.stages[0].model))
     for each in run.stages if depth != 0 else ():

@@ -1,5 +1,7 @@
 """Tells whether a script has failed for want of a file, and of which."""
 
+from floplens.source.project import is_within
+from floplens.worker.machine.offline import NoWeights
 import os
 import re
 import traceback
@@ -46,10 +48,13 @@ def data(error: BaseException) -> str | None:
     for frame in _frames(error):
         if frame.f_code.co_name == "load_dataset" and isinstance(name := frame.f_locals.get("path"), str):
             return name if any(isinstance(each, OSError) for each in causes(error)) else None
-    in_dataset = any(
-        frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), Dataset) for frame in _frames(error)
-    )
+    values = [value for frame in _frames(error) for value in frame.f_locals.values()]
+    if unread := next((value.path for value in values if isinstance(value, NoWeights) and value.path), None):
+        return unread
+    owners = (frame.f_locals.get("self") for frame in _frames(error) if frame.f_code.co_name == "__init__")
+    roots = [os.path.abspath(str(vars(each).get("root") or "")) for each in owners if isinstance(each, Dataset)]
     absent = [path for path, was in disk.reads.items() if was is False and "__pycache__" not in path]
-    if any(isinstance(each, OSError) for each in causes(error)) or (in_dataset and absent):
-        return os.path.relpath(max(absent[-4:], key=len)) if absent else "what it would download"
+    near = [path for path in absent if any(is_within(path, folder) for folder in (*roots, os.getcwd()))]
+    if any(isinstance(each, OSError) for each in causes(error)) or (near and (roots or type(error) is AssertionError)):
+        return os.path.relpath(max(near[-4:], key=len)) if near else "what it would download"
     return None

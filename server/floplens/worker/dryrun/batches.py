@@ -4,7 +4,7 @@ import copy
 import statistics
 import time
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from floplens.protocol.runs import Loading
 from floplens.worker.dryrun.loops import Loop, Loops
@@ -19,6 +19,13 @@ LARGE_SAMPLE_BYTES = 2**16
 ROWS_PREPARED, MAX_ROWS = 2048, 2**20
 
 
+class _Batch(NamedTuple):
+    row: int
+    samples: int
+    reading_s: float
+    workers: int
+
+
 def _as_they_are(samples: Any) -> Any:
     return samples
 
@@ -27,8 +34,7 @@ class Batches:
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
         self._rows: list[tuple[int, int]] = []
-        self._times_s: list[tuple[int, float, int]] = []
-        """For each batch: its first row, the time to read its samples, and its loader's workers."""
+        self._batches: list[_Batch] = []
         self._workers = 0
 
     def start(self, original: Any, loader: Any) -> Any:
@@ -40,7 +46,10 @@ class Batches:
             total = len(loader)
         except (TypeError, ValueError, NotImplementedError):
             total = None
-        vars(batches)["floplens"] = Loop(self._loops, self._loops.progress.loop_line(), total), loader.num_workers
+        vars(batches)["floplens"] = (
+            Loop(self._loops, self._loops.progress.loop_line(), total),
+            loader.num_workers,
+        )
         return batches
 
     def next(self, original: Any, batches: Any) -> Any:
@@ -79,7 +88,9 @@ class Batches:
 
     def fetch(self, original: Any, fetcher: Any, indices: Any) -> Any:
         collate, fetcher.collate_fn, began_s = fetcher.collate_fn, _as_they_are, time.perf_counter()
-        in_parts = fetcher.auto_collation and not hasattr(fetcher, "dataset_iter") and len(indices) > SAMPLES_READ
+        in_parts = (
+            fetcher.auto_collation and not hasattr(fetcher, "dataset_iter") and len(indices) > SAMPLES_READ
+        )
         share = 1.0
         try:
             samples = self._read(original, fetcher, indices[:SAMPLES_READ] if in_parts else indices)
@@ -91,16 +102,19 @@ class Batches:
                 samples = self._read(original, fetcher, indices)
         finally:
             fetcher.collate_fn = collate
-        row = len(self._loops.progress.recording.rows)
-        self._times_s.append((row, (time.perf_counter() - began_s) / share, self._workers))
+        row, seconds = len(self._loops.progress.recording.rows), (time.perf_counter() - began_s) / share
+        self._batches.append(_Batch(row, len(indices) if fetcher.auto_collation else 0, seconds, self._workers))
         return collate(samples)
+
+    def samples_in(self, first_row: int, end_row: int) -> int:
+        return sum(each.samples for each in self._batches if first_row <= each.row < end_row)
 
     def record(self, rows: tuple[int, int]) -> Loading:
         """With the times of the batches that are read in those rows."""
-        own = [each for each in self._times_s if rows[0] <= each[0] <= rows[1]] or self._times_s[-1:]
+        own = [each for each in self._batches if rows[0] <= each.row <= rows[1]] or self._batches[-1:]
         if not own:
             return Loading(self._rows)
-        return Loading(self._rows, statistics.median(seconds for _, seconds, _ in own), own[-1][2])
+        return Loading(self._rows, statistics.median(each.reading_s for each in own), own[-1].workers)
 
 
 def first_rows(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +122,9 @@ def first_rows(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs, rows = {**kwargs, "num_proc": None}, len(dataset)
     if rows <= ROWS_PREPARED:
         return modes.for_real(original, dataset, *args, **kwargs)
-    running().assume(f"Only the first {ROWS_PREPARED:,} rows of the data are prepared. They stand for the rest.")
+    running().assume(
+        f"Only the first {ROWS_PREPARED:,} rows of the data are prepared. They stand for the rest."
+    )
     with modes.suspended():
         done = original(dataset.select(range(ROWS_PREPARED)), *args, **kwargs)
         count = min(len(done) * rows // ROWS_PREPARED, MAX_ROWS)

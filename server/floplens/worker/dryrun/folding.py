@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from floplens.protocol.runs import Growth
 from floplens.protocol.trace import CACHE, DEVICE, NEVER, Kernel
-from floplens.worker.dryrun.models import SHORTENED, Models, Position
+from floplens.worker.dryrun.models import Models, Position
 from floplens.worker.tracing.storages import Storage
 
 TURNS_TO_FOLD = 3
@@ -30,7 +30,11 @@ class Course(NamedTuple):
         if now <= 0:
             return last
         if 0 < before <= now:
-            return round(last + steps * now + (steps * (steps + 1) / 2 if squares is None else squares) * (now - before))
+            return round(
+                last
+                + steps * now
+                + (steps * (steps + 1) / 2 if squares is None else squares) * (now - before)
+            )
         return round(last * (self.context + steps) / self.context)  # it is padded, and has just jumped
 
 
@@ -89,8 +93,8 @@ def growth(models: Models, turns: Sequence[Turn], left: int) -> list[Growth]:
     return list({max(points), max(points, key=lambda point: point[::-1])}) if points else []
 
 
-def grow(models: Models, turns: Sequence[Turn], left: int, course: Course | None) -> None:
-    """Gives the last of three turns the memory of the one that comes `left` later."""
+def grow(models: Models, turns: Sequence[Turn], left: int, course: Course | None, mark: int) -> None:
+    """Gives the last of three turns the memory of the one that comes `left` later, and marks what grows."""
     kept = collected(models, turns)
     if are_alike(models, turns):
         for each in zip(*(_made(models, turn) for turn in turns), strict=True):
@@ -99,12 +103,12 @@ def grow(models: Models, turns: Sequence[Turn], left: int, course: Course | None
                 continue
             along = course or Course(1, left)
             each[2].nbytes = along.value(sizes, min(left, along.growing))
-            each[2].sources |= SHORTENED * (each[2].nbytes != last and each[2].end == NEVER)
+            each[2].sources |= mark * (each[2].nbytes != last and each[2].end == NEVER)
             if turns[2][0].row < each[1].end < NEVER:  # the last turn replaces it
                 each[1].nbytes = max(along.value(sizes, min(left - 1, along.growing)), second)
     for storage in kept:
         storage.nbytes *= left + 1
-        storage.sources |= SHORTENED
+        storage.sources |= mark
 
 
 def average(models: Models, turns: Sequence[Turn], done: int, left: int, course: Course) -> None:
@@ -125,12 +129,17 @@ def average(models: Models, turns: Sequence[Turn], done: int, left: int, course:
 
 
 def mark_cache(models: Models, turns: Sequence[Turn]) -> None:
-    """It is what a model writes in one step of a generation, and reads in the next."""
+    """It is what one step of a generation writes, and the model reads in the next."""
     recording, written = models.recording, set[int]()
     for number, (start, end) in enumerate(turns):
-        rows = [row for row in map(recording.row, range(start.row, end.row)) if row.call]
-        own = {n for row in rows if recording.kernels[row.kernel].dtype not in _NOT_CACHED for n in row.writes}
-        for storage in (recording.allocations[n] for row in rows for n in written.intersection(row.reads)):
+        rows = list(map(recording.row, range(start.row, end.row)))
+        own = {
+            n for row in rows if recording.kernels[row.kernel].dtype not in _NOT_CACHED for n in row.writes
+        }
+        read = {n for row in rows if row.call for n in row.reads}
+        given = own & read  # a beam search reorders the cache between the calls
+        read.update(n for row in rows if not row.call and not given.isdisjoint(row.writes) for n in row.reads)
+        for storage in map(recording.allocations.__getitem__, written & read):
             # A copy of a weight in another type is not written again.
             if isinstance(storage, Storage) and (not storage.weight or storage.number in own) and number:
                 storage.role = CACHE

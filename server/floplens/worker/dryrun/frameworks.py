@@ -67,23 +67,34 @@ class Frameworks:
             loop.close()
         return is_done
 
-    def end_trainers_step(self, original: Any, handler: Any, arguments: Any, *rest: Any, **kwargs: Any) -> Any:
+    def end_trainers_step(
+        self, original: Any, handler: Any, arguments: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
         control = original(handler, arguments, *rest, **kwargs)
         if self._progress.is_over:
             control.should_training_stop = True
             control.should_evaluate |= getattr(arguments, "eval_strategy", "no") == "steps"
         return control
 
-    def train_on_micro_batch(self, original: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def train_on_micro_batch(
+        self, original: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Of those that a step adds up, it runs the first two, the last, and each that is the largest yet."""
         traced, is_last = self._micro_batches, trainer.accelerator.sync_gradients
-        tensors = [each for each in inputs.values() if isinstance(each, Tensor)] if isinstance(inputs, Mapping) else []
+        tensors = (
+            [each for each in inputs.values() if isinstance(each, Tensor)]
+            if isinstance(inputs, Mapping)
+            else []
+        )
         elements = sum(tensor.numel() for tensor in tensors)
         if len(traced) > 1 and not is_last and 0 < elements <= max(each.elements for each in traced):
             nearest = min(traced[1:], key=lambda each: abs(each.elements - elements))
             nearest.repeats += 1
             if nearest.elements != elements:
-                self._progress.assume("Most micro-batches are timed as the traced one that is nearest in size.", self._progress.users_line())
+                self._progress.assume(
+                    "Most micro-batches are timed as the traced one that is nearest in size.",
+                    self._progress.users_line(),
+                )
             return nearest.loss
         start = self._progress.here()
         loss = original(trainer, model, inputs, *args, **kwargs)
@@ -101,7 +112,9 @@ class Frameworks:
 
     # diffusers
 
-    def denoise(self, original: Any, pipeline: Any, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
+    def denoise(
+        self, original: Any, pipeline: Any, iterable: Iterable[Any] | None = None, total: int | None = None
+    ) -> Any:
         """A pipeline tells its progress bar of each step."""
         bar = original(pipeline, iterable, total)
         loop = self._loop(len(bar))

@@ -1,16 +1,19 @@
-"""Trains the model and the optimizer that a script has built, on a batch of our own, where its data is absent."""
+"""Where a script's data is absent, trains the model and optimizer that it has built on a batch of our own."""
 
+import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from floplens.protocol import wire
+from floplens.protocol.trace import Line
 from floplens.source.project import home_of
 from floplens.source.scenario import GUESSED, Scenario
 from floplens.worker.dryrun.watch import Watch
@@ -28,6 +31,8 @@ USUAL_BATCH = 32
 SEARCH_S = 10.0
 MAX_STEPS = 12
 _BATCH = re.compile(r"(per_device_)?(train_|micro_)?(batch(_?size)?|bs|bsz)", re.IGNORECASE)
+_LENGTH = re.compile(r"block_size|bptt|(max_)?(seq(uence)?|context)_len(gth)?|max_length", re.IGNORECASE)
+_HOLDERS = ("Namespace", "Config", "Arguments", "Args")
 
 
 class _Built(Context):
@@ -46,52 +51,77 @@ def largest_model(watch: Watch) -> nn.Module | None:
     return models.living[max(sizes, key=sizes.__getitem__)] if any(sizes.values()) else None
 
 
+class Hints(NamedTuple):
+    """What the script's variables say of its batch."""
+
+    batch: int | None = None
+    length: int | None = None
+    sides: tuple[int, ...] = ()
+
+
 def _named_values(scope: Scope) -> Iterator[tuple[str, Any]]:
     """The script's variables and their fields, as those of its parsed arguments."""
     frames = [frame for frame, _ in traceback.walk_stack(None) if scope.has_file(frame.f_code.co_filename)]
     for names in (*(frame.f_locals for frame in frames), vars(sys.modules["__main__"])):
         for name, value in list(names.items()):
             yield name, value
-            if isinstance(value, dict) or type(value).__name__.endswith(("Namespace", "Config", "Arguments", "Args")):
+            if isinstance(value, dict) or type(value).__name__.endswith(_HOLDERS):
                 fields = value if hasattr(value, "items") else getattr(value, "__dict__", {})
-                yield from ((key, fields[key]) for key in list(fields) if isinstance(key, str) and _BATCH.fullmatch(key))
+                keys = (key for key in list(fields) if _BATCH.fullmatch(str(key)) or _LENGTH.fullmatch(str(key)))
+                yield from ((key, fields[key]) for key in keys)
 
 
-def batch_size(scope: Scope) -> tuple[int, str]:
-    """And the name under which the script has it, if it does."""
-    named = ((value, name) for name, value in _named_values(scope) if type(value) is int and value > 0)
-    return next(((value, name) for value, name in named if _BATCH.fullmatch(name)), (USUAL_BATCH, ""))
+def hints(scope: Scope, skipped: Iterable[Line]) -> Hints:
+    values = list(_named_values(scope))
+    sizes = [(name, value) for name, value in values if type(value) is int and value > 0]
+    code = "".join(line for file, at in skipped for line in linecache.getlines(file)[at - 1 : at + 3])
+    sizes += [("batch_size", int(written)) for written in re.findall(r"batch_size *= *(\d+)", code)]
+    steps = [step for _, value in values if type(value).__name__ == "Compose" for step in vars(value).get("transforms", ())]
+    crops = [step.size for step in steps if "Crop" in type(step).__name__ and hasattr(step, "size")]
+    batch, length = (next((n for name, n in sizes if kind.fullmatch(name)), None) for kind in (_BATCH, _LENGTH))
+    return Hints(batch, length, tuple(crops[0]) if crops and isinstance(crops[0], (tuple, list)) else ())
 
 
-def find_input(runtime: Runtime, request: wire.Message, simulation: Simulation, scope: Scope, model: nn.Module) -> Any:
-    """A function that makes the model's input at a given batch size. Raises what the likeliest input does."""
+def find_input(
+    runtime: Runtime, request: wire.Message, simulation: Simulation, scope: Scope, model: nn.Module, known: Hints
+) -> Callable[[], Subject]:
+    """A function that makes a batch. Raises what the likeliest input does."""
     options = request["options"]._replace(train=True)
-    context = _Built(runtime, {**request, "home": home_of(request["path"]), "acting": (), "options": options}, simulation)
+    own = {**request, "home": home_of(request["path"]), "acting": (), "options": options}
+    context = _Built(runtime, own, simulation)
     context.module = ModuleType("script")
     vars(context.module)["model"] = model
     trials = Trials(context, simulation)
     trials.scope = scope
     trials.allow(SEARCH_S)
-    found = Caller(trials, Scenario("model", origin=GUESSED), model).find([])
-    if isinstance(found.error, BaseException):
+    images = [f"torch.randn(1, {channels}, *{known.sides})" for channels in (3, 1) if known.sides]
+    found = Caller(trials, Scenario("model", origin=GUESSED), model).find(images)
+    if found.error is not None:
         raise found.error
 
-    def make(batch: int) -> Subject:
+    def make() -> Subject:
         subject = context.names().subject(found.scenario, model)
-        variations.apply(subject, "batch", batch)
+        if known.length and "length" in variations.sizes(subject):
+            variations.apply(subject, "length", known.length)
+        variations.apply(subject, "batch", known.batch or USUAL_BATCH)
         return subject
 
     return make
 
 
-def train(watch: Watch, make: Any, batch: int, optimizer: torch.optim.Optimizer) -> None:
+def train(watch: Watch, make: Callable[[], Subject], optimizer: torch.optim.Optimizer) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def closure(subject: Subject) -> Any:
+        optimizer.zero_grad()
+        loss = subject.loss_of(subject.call())
+        loss.backward()
+        return loss.detach()
+
     for _ in range(MAX_STEPS):
-        subject = make(batch)
+        subject = make()
         subject.model.to(device).train()
         subject.map_inputs(lambda tensor: tensor.to(device))
-        optimizer.zero_grad()
-        subject.loss_of(subject.call()).backward()
-        optimizer.step()
+        optimizer.step(partial(closure, subject))
         if watch.progress.is_over:
             return

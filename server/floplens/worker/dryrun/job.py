@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import Dataset
 
+import floplens
 from floplens.protocol import wire
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Failure
@@ -32,7 +33,14 @@ from floplens.worker.tracing.recording import TooManyOperators
 from floplens.worker.tracing.simulation import GENEROUS, NeedsValues, Simulation
 
 MAX_REVERSALS = 3
+_OURS = os.path.dirname(floplens.__file__) + os.sep
 _FAILURES = (Exception, SystemExit, TooManyOperators, EndlessLoop)
+
+
+def _print_as_python_would(error: BaseException) -> None:
+    told = traceback.TracebackException.from_exception(error)
+    told.stack[:] = [frame for frame in told.stack if not frame.filename.startswith(_OURS)]
+    sys.stderr.writelines(told.format())
 
 
 class Job:
@@ -40,13 +48,15 @@ class Job:
         self.runtime, self.request = runtime, request
         self.attempt: Attempt = request["attempt"]
         self.simulation = Simulation(request["options"].gpu)
-        rewrite = rewriting.with_failures_skipped if self.attempt.skips_failures else rewriting.with_watched_loops
+        rewrite = (
+            rewriting.with_failures_skipped if self.attempt.skips_failures else rewriting.with_watched_loops
+        )
         self.scripts = Scripts(request["path"], request["buffers"], rewrite)
         self.scope = Scope(self.scripts.is_users, self._is_users_class)
         self.next_attempt: Attempt | None = None
         self._skipped: dict[tuple[str, int], str] = {}
         self._model: nn.Module | None = None
-        self._batch = guessed.USUAL_BATCH, ""
+        self._hints = guessed.Hints()
         self._is_guessed = False
         self.simulation.answers.reversed.update(self.attempt.reversed)
         if self.attempt.computes_more:
@@ -110,30 +120,37 @@ class Job:
         return self.watch.result()._replace(is_guessed=self._is_guessed)
 
     def _with_whole_loops(self) -> Attempt:
-        return self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.cut}))
+        return self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.worth_running_whole}))
 
     def _failed(self, error: BaseException) -> RunResult:
         """It also says what to try next, where the failure may be our own doing."""
         if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
             error = error.__context__ if not isinstance(error.code, str) else error
         attempt, progress, answers = self.attempt, self.watch.progress, self.simulation.answers
-        traceback.print_exception(error)
+        if not isinstance(error, SystemExit):
+            _print_as_python_would(error)
         repository, lacks = absent.repository(error), absent.data(error)
         result = self._result()
         failure = failures.describe(error, result.trace, self.scope.has_file)
-        untried = [a.line for a in answers.given[-1:] if a.line not in attempt.reversed and not failed_calls(error)]
+        untried = [
+            a.line for a in answers.given[-1:] if a.line not in attempt.reversed and not failed_calls(error)
+        ]
         if repository:
             message = f"The config or the tokenizer of {repository} is not in the Hugging Face cache"
             return result._replace(failure=failure._replace(message=message), missing_repository=repository)
         if lacks is not None and not progress.steps:
-            failure = Failure(f"The script's data is not here: {lacks}", failure.file, failure.line, exception="absent")
+            failure = Failure(
+                f"The script's data is not here: {lacks}", failure.file, failure.line, exception="absent"
+            )
             if not attempt.skips_failures:
                 self.next_attempt = attempt._replace(skips_failures=True)
-        elif not progress.is_over and self._with_whole_loops() != attempt._replace(whole_loops=sorted(attempt.whole_loops)):
+        elif not progress.is_over and self.watch.loops.worth_running_whole:
             self.next_attempt = self._with_whole_loops()
         elif not progress.is_over and untried and len(attempt.reversed) < MAX_REVERSALS:
             self.next_attempt = attempt._replace(reversed=[*attempt.reversed, *untried])
-        return result._replace(failure=failure)
+        in_model, has_read = hasattr(error, "floplens_layer"), any(a.about_data for a in progress.recording.assumptions)
+        is_after = has_read and not (in_model or progress.optimizers or progress.backwards or lacks)
+        return result._replace(failure=failure, has_done_its_work=result.has_done_its_work or is_after)
 
     # Without data
 
@@ -146,37 +163,37 @@ class Job:
         self._skipped[frame.f_code.co_filename, line] = guess
         self.watch.loops.skips += 1
         self._model = guessed.largest_model(self.watch) or self._model
-        self._batch = guessed.batch_size(self.scope)
+        found = guessed.hints(self.scope, self._skipped)
+        self._hints = guessed.Hints(*(new or old for new, old in zip(found, self._hints, strict=True)))
         if self._model is not None and self.watch.progress.optimizers and not guess:
             self._train_on_guess()
             raise Finished
         return value
 
     def _train_on_guess(self) -> None:
-        before, simulation = self.watch, self.simulation
-        model, (batch, name) = guessed.largest_model(before) or self._model, self._batch
-        if model is None:
+        before, simulation = self.watch.progress, self.simulation
+        if (model := guessed.largest_model(self.watch) or self._model) is None:
             return
-        self._is_guessed, own = True, {id(weight) for weight in model.parameters()}
-        optimizers = list(before.progress.optimizers.values())
-        theirs = next((o for o in optimizers if any(id(p) in own for g in o.param_groups for p in g["params"])), None)
+        self._is_guessed, own = True, set(map(id, model.parameters()))
+        held = {each: {id(p) for group in each.param_groups for p in group["params"]} for each in before.optimizers.values()}
+        optimizer = next((each for each, weights in held.items() if weights & own), None)
         simulation.record_into(None, None)
-        make = guessed.find_input(self.runtime, self.request, simulation, self.scope, model)
-        self.watch = watch = self._new_watch()
-        for module in before.progress.models.living.values():
-            watch.progress.models.built(module)
-        watch.progress.start()
-        guessed.train(watch, make, batch, theirs or torch.optim.AdamW(model.parameters()))
-        shapes = units.shapes(watch.progress.models.model_calls[-1].shapes)
-        size = f"its size is the script's {name}" if name else "so is its size"
-        watch.progress.assume(f"The batch, {shapes}, is a guess; {size}. The script's own loop, with its loss and any autocast, has not run.", None, True)
-        if theirs is None:
-            watch.progress.assume("The optimizer is taken to be AdamW.")
-        for place, guess in self._skipped.items():
-            if guess:
-                watch.progress.assume(f"{guess} is a guess.", place)
-        lines = ", ".join(str(line) for file, line in self._skipped if file == self.scripts.path)
-        watch.progress.assume(f"These lines of the script failed for want of the data, and were left out: {lines}." if lines else "What failed for want of the data was left out.")
+        make = guessed.find_input(self.runtime, self.request, simulation, self.scope, model, self._hints)
+        self.watch = self._new_watch()
+        progress = self.watch.progress
+        for module in before.models.living.values():
+            progress.models.built(module)
+        progress.start()
+        progress.recording.sites.anchor(sys._getframe(), progress.recording.sites.nowhere)
+        guessed.train(self.watch, make, optimizer or torch.optim.AdamW(model.parameters()))
+        shapes = units.shapes(progress.models.model_calls[-1].shapes, 1)
+        size = "but its size is the script's" if self._hints.batch else "and so is its size"
+        message = f"The batch of {shapes} is a guess, {size}. The script's own loop, loss and autocast have not run."
+        progress.assume(message, may_hide_memory=True)
+        if optimizer is None:
+            progress.assume("The optimizer is taken to be AdamW.")
+        for line, guess in self._skipped.items():
+            progress.assume(f"{guess} is a guess." if guess else "This failed without the data, and was left out.", line)
 
     def reads(self) -> Reads:
         with disk.aside():

@@ -19,6 +19,8 @@ from floplens.worker.dryrun.progress import Progress
 from floplens.worker.tracing.simulation import current
 
 MAX_UNLIKE_TURNS = 8
+MAX_ITEMS = 2**17
+MAX_ROWS_OF_WHOLE_LOOP = 300_000
 _WINDOWS = ("block_size", "context_length", "context_size", "n_ctx", "max_seq_len", "seq_len", "n_positions")
 """The names under which a model keeps the length to which a loop without a cache crops its text."""
 
@@ -60,6 +62,10 @@ class Loop:
         self.prompt = 0
         self.done = 0
         self.skipped = 0
+        self.lists: dict[int, tuple[list[Any], int]] = {}
+        """Those that this turn adds to, with their lengths before it."""
+        self._idle = 0
+        """Turns before the first with a model, as where a library reads a batch ahead."""
         self.began = self.ticked = next(loops.clock)
         self._turns: list[Turn] = []
         """Those in which a model ran."""
@@ -69,6 +75,8 @@ class Loop:
         self._left: Any = None
         self._gaps: list[float] = []
         self._is_folded = False
+        self._mark = 0
+        """For the `sources` of what it has collected."""
 
     # For `while left < right`
 
@@ -89,6 +97,11 @@ class Loop:
     def has_stepped(self) -> bool:
         return len(self.progress.steps) > self._first.step
 
+    @property
+    def _share(self) -> float:
+        """Of its turns, those in which a model runs."""
+        return len(self._turns) / (self.done - self._idle)
+
     def _calls(self, turn: Turn) -> list[ModelCall]:
         return self.progress.models.model_calls[turn[0].model_call : turn[1].model_call]
 
@@ -97,13 +110,24 @@ class Loop:
         self.done, self.ticked = self.done + 1, next(self.loops.clock)
         if self._operators == self.progress.recording.operators:
             return False
-        start, self._start, self._operators = self._start, self.progress.here(), self.progress.recording.operators
+        start, self._start, self._operators = (
+            self._start,
+            self.progress.here(),
+            self.progress.recording.operators,
+        )
         if self._start.model_call > start.model_call:
+            self._idle = self._idle if self._turns else self.done - 1
             self._turns.append((start, self._start))
         return True
 
     def goes_on(self) -> bool:
         """Call it between two turns."""
+        try:
+            return self._goes_on()
+        finally:
+            self.lists.clear()
+
+    def _goes_on(self) -> bool:
         loops, progress = self.loops, self.progress
         if not self._end_turn() or not self.calls_models or loops.is_consumer(self):
             return self._skips == loops.skips
@@ -155,13 +179,26 @@ class Loop:
         if any(call.has_gradients for call in self._calls(turns[-1])) and self._keeps_graph(turns):
             return False
         first, *others = ([call.signature for call in self._calls(turn)] for turn in turns[-2:])
-        return (first == others[0] and len(self._turns) == self.done) or len(self._turns) >= MAX_UNLIKE_TURNS
+        return (first == others[0] and self._share == 1) or len(self._turns) >= MAX_UNLIKE_TURNS
 
     def _keeps_graph(self, turns: list[Turn]) -> bool:
         """Whether what a model made in the first turn is still there, as it is for a backward to come."""
         recording = self.progress.recording
         kept = (each for each in recording.allocations[turns[0][0].allocation : turns[0][1].allocation])
-        return any(each.end > self._start.row and recording.row(each.start).call for each in kept if each.start < self._start.row)
+        return any(
+            each.end > self._start.row and recording.row(each.start).call
+            for each in kept
+            if each.start < self._start.row
+        )
+
+    def _fill_lists(self, left: int) -> bool:
+        """With what the last turn has added, so that the code after the loop gets the sizes that it expects."""
+        added = [(items, items[length:]) for items, length in self.lists.values() if length]
+        if not added or any(len(new) * left > MAX_ITEMS for _, new in added):
+            return False
+        for items, new in added:
+            items += new * left
+        return True
 
     def _fold(self, left: int | None) -> None:
         """With `left` turns to go, if that is known."""
@@ -170,16 +207,19 @@ class Loop:
         if left is None:
             message = f"This loop's length is not known. Its first {self.done} turns are counted."
             progress.assume(message, self.line, steps is not None or bool(folding.collected(models, turns)))
+        is_filled = left is not None and self._fill_lists(round(left * self._share))
         if left != 0 and self.frame and self.line is not None:
-            self.loops.cut.append(self.line)
+            rows = (turns[-1][1].row - turns[-1][0].row) * (left or 0)
+            self.loops.cut[self.line] = max(self.loops.cut.get(self.line, 0), rows)
+        self._mark = 0 if is_filled or not self.frame else SHORTENED
         if steps is not None:
             self._fold_generation(steps, left or 0)
             return
         if len({tuple(call.signature for call in self._calls(turn)) for turn in self._turns}) > 2:
             message = f"This loop's batches differ in size. The first {self.done} are counted, and the rest as the last of them."
             progress.assume(message, self.line, may_hide_memory=True)
-        share = len(self._turns) / self.done
-        folding.grow(models, turns, round((left or 0) * share), None)
+        share = self._share
+        folding.grow(models, turns, round((left or 0) * share), None, self._mark)
         folding.repeat(models, turns[-1], round((left or 0) * share) + 1)
 
     def _fold_generation(self, steps: list[Turn], left: int) -> None:
@@ -195,7 +235,7 @@ class Loop:
             window = self.window or (self.loops.last_window if calls[-1].length > 1 else None)
             course = Course(context, left if window is None else max(min(left, window - context), 0))
             generation.growth = folding.growth(models, turns, left) if window is None else []
-            folding.grow(models, turns, left, course)
+            folding.grow(models, turns, left, course, self._mark)
             folding.average(models, turns, len(steps), left, course)
             if course.growing < left:
                 self.progress.assume(f"The context is taken to stop growing at {window:,} tokens.", self.line)
@@ -225,7 +265,8 @@ class Loops:
         self.progress, self.whole = progress, whole
         self.running: list[Loop] = []
         """The user's, outermost first."""
-        self.cut: list[Line] = []
+        self.cut: dict[Line, int] = {}
+        """The rows that each has been spared."""
         self.generations: list[Generation] = []
         self.clock = itertools.count()
         self.skips = 0
@@ -245,9 +286,16 @@ class Loops:
         is_watched = current.simulation is not None and current.simulation.recording is recording
         return bool(self.progress.models.open) or recording.phase != FORWARD or not is_watched
 
+    @property
+    def worth_running_whole(self) -> set[Line]:
+        return {line for line, rows in self.cut.items() if rows <= MAX_ROWS_OF_WHOLE_LOOP}
+
     def _on_call(self, call: ModelCall) -> None:
-        if call.sources & SHORTENED and call.has_gradients and self.cut:
-            raise NeedsWholeLoops
+        if call.sources & SHORTENED and call.has_gradients:
+            if self.worth_running_whole:
+                raise NeedsWholeLoops
+            message = "This input comes from a loop that was cut short, so the real one may be larger."
+            self.progress.assume(message, self.progress.users_line(), may_hide_memory=True)
         models = self.progress.models
         if call.length > 1:
             self.last_window = window_of(models.modules[call.layer])
@@ -259,7 +307,9 @@ class Loops:
     def is_consumer(self, loop: Loop) -> bool:
         """Whether the turns that it sees are those of another loop, which knows more about them."""
         if loop.frame:
-            return any(other.yields and other.calls_models for other in self.running[self.running.index(loop) + 1 :])
+            return any(
+                other.yields and other.calls_models for other in self.running[self.running.index(loop) + 1 :]
+            )
         return False
 
     def owes_turn(self, loop: Loop) -> bool:
@@ -287,7 +337,12 @@ class Loops:
     def _start(self, total: int | None, line: int, yields: bool, accumulates: bool) -> Loop:
         frame = sys._getframe(2)
         loop = Loop(self, (frame.f_code.co_filename, line), total)
-        loop.frame, loop.accumulates, loop.yields, loop.calls_models = id(frame), accumulates, yields, not yields
+        loop.frame, loop.accumulates, loop.yields, loop.calls_models = (
+            id(frame),
+            accumulates,
+            yields,
+            not yields,
+        )
         return loop
 
     def turns(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
@@ -305,6 +360,13 @@ class Loops:
         finally:
             self.running.remove(loop)
             loop.close()
+
+    def collecting(self, items: Item) -> Item:
+        """The code is about to add to it."""
+        if type(items) is list and self.running and self.running[-1].frame == id(sys._getframe(1)):
+            # One that is empty may belong to this turn alone, and must not be kept alive.
+            self.running[-1].lists.setdefault(id(items), (items or [], len(items)))
+        return items
 
     def periodic(self, holds: Any, line: int) -> Any:
         """Once the steps repeat, such a condition holds at its next turn, so that evaluation is not missed."""

@@ -107,7 +107,9 @@ class Models(Layers):
         self._simulation, self._scope, self._here = simulation, scope, here
         self._parameter_numbers: dict[int, int] = {}
         self._inventory = Inventory(simulation, self, scope, self._parameter_numbers)
-        self._inventory.found[0] = Layer("", "Script", "The script's models", (), (), 0, 0, (), (), False, False, "")
+        self._inventory.found[0] = Layer(
+            "", "Script", "The script's models", (), (), 0, 0, (), (), False, False, ""
+        )
         self._names: dict[int, str] = {}
         self._parents: dict[int, int] | None = None
         self._taken: set[int] = set()
@@ -127,7 +129,9 @@ class Models(Layers):
 
     def number_of(self, module: nn.Module) -> int:
         if id(module) not in self._numbers:
-            weakref.finalize(module, self._forget, id(module), list(map(id, getattr(module, "_parameters", {}).values())))
+            weakref.finalize(
+                module, self._forget, id(module), list(map(id, getattr(module, "_parameters", {}).values()))
+            )
         number = super().number_of(module)
         self.modules[number] = module
         return number
@@ -234,7 +238,9 @@ class Models(Layers):
             self._taken.add(id(owner))
             self._inventory.add(owner, self.calls[call.start.call :])
             name = _name_in(sys._getframe(), owner, self._scope.has_file)
-            self._names[self.number_of(owner)] = name or self._names.get(self.number_of(owner), type_name(owner))
+            self._names[self.number_of(owner)] = name or self._names.get(
+                self.number_of(owner), type_name(owner)
+            )
         self._simulation.other_limit = max(self._limit_inside, DATA_BYTES)
         self.let_go()
 

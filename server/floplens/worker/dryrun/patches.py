@@ -13,7 +13,13 @@ from floplens.worker.machine.patching import Patch, Replacement, returning
 COMMAND_LINE = [
     Patch("argparse", "ArgumentParser.parse_known_args", surroundings.as_it_was, "A script has one"),
 ]
-_LIGHTNING = " ".join(f"{name}.loops.training_epoch_loop" for name in ("lightning.pytorch", "pytorch_lightning"))
+PROGRAMS = [
+    Patch("subprocess", "Popen._execute_child", surroundings.skip_program, "Nothing else is started"),
+    Patch("os", "system", surroundings.skip_shell, "Likewise"),
+]
+_LIGHTNING = " ".join(
+    f"{name}.loops.training_epoch_loop" for name in ("lightning.pytorch", "pytorch_lightning")
+)
 _FETCH = "torch.utils.data._utils.fetch"
 
 
@@ -56,9 +62,8 @@ def for_dry_run(watch: Callable[[], Watch]) -> list[Patch]:
               by(lambda w: w.frameworks.denoise), "A few steps of denoising stand for all"),
         Patch("torch safetensors.torch", "save save_file", surroundings.save_shapes, "A file holds no GPU memory"),
         Patch("torch", "compile", surroundings.compile_eagerly, "The figures must say that it is left out"),
-        Patch("subprocess", "Popen._execute_child", surroundings.skip_program, "Nothing else is started"),
-        Patch("os", "system", surroundings.skip_shell, "Likewise"),
-        Patch("multiprocessing.context", "BaseContext.Pool", surroundings.pool_of_threads, "Likewise"),
+        *PROGRAMS,
+        Patch("multiprocessing.context", "BaseContext.Pool", surroundings.pool_of_threads, "No process is forked"),
         Patch("multiprocessing", "Pool", lambda original, *args, **kwargs:
               surroundings.pool_of_threads(original, None, *args, **kwargs), "Likewise"),
         Patch("torch.multiprocessing", "spawn start_processes", surroundings.first_process, "Likewise"),

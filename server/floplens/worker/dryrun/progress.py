@@ -168,7 +168,9 @@ class Progress:
         if training.is_steady:
             training.overrun += 1
             if training.overrun > MAX_OVERRUN:
-                self.assume("The training loop is a library's, so the run ended in it. What follows it is not counted.")
+                self.assume(
+                    "The training loop is a library's, so the run ended in it. What follows it is not counted."
+                )
                 raise Finished
             return
         with private.without_modes():
@@ -193,7 +195,9 @@ class Progress:
         if len(turns) < 2 or (set(self.optimizers) - set(self.steps) and len(turns) < MAX_TURNS):
             return False
         before, last = turns[-2:]
-        if self.form_of(before) == self.form_of(last) and self._calls_in(before, True) == self._calls_in(last, True):
+        if self.form_of(before) == self.form_of(last) and self._calls_in(before, True) == self._calls_in(
+            last, True
+        ):
             gains = [new - old for old, new in pairwise(training.live_bytes[-3:])]
             if min(gains) >= LEAK_BYTES:
                 message = f"Each step leaves {units.size(gains[-1])} more in memory. The peak is that of the first few."

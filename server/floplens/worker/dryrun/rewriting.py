@@ -34,7 +34,9 @@ def _is_remainder(node: ast.AST) -> bool:
     if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)):
         return False
     others = (ast.Call, ast.Subscript, ast.JoinedStr)
-    return not isinstance(node.left, ast.Constant) and not any(isinstance(n, others) for n in ast.walk(node.left))
+    return not isinstance(node.left, ast.Constant) and not any(
+        isinstance(n, others) for n in ast.walk(node.left)
+    )
 
 
 def _accumulates(body: list[ast.AST]) -> bool:
@@ -64,7 +66,9 @@ class _Loops(ast.NodeTransformer):
         self._depth = 0
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any("jit" in ast.unparse(each) or "vectorize" in ast.unparse(each) for each in node.decorator_list):
+        if any(
+            "jit" in ast.unparse(each) or "vectorize" in ast.unparse(each) for each in node.decorator_list
+        ):
             return node  # numba compiles the bytecode
         outer, self._depth = self._depth, 0
         self.generic_visit(node)
@@ -99,6 +103,12 @@ class _Loops(ast.NodeTransformer):
         turns = _helper("repeat", node.test, *facts)
         return ast.copy_location(ast.For(ast.Name(name, ast.Store()), turns, [leave, *node.body], []), node)
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        method = node.value.func if isinstance(node.value, ast.Call) else None
+        if self._depth and isinstance(method, ast.Attribute) and method.attr in ("append", "extend"):
+            method.value = _helper("collecting", method.value, method.value)
+        return node
+
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
         if self._depth:
@@ -109,8 +119,12 @@ class _Loops(ast.NodeTransformer):
         """Marks `step % 100 == 0` and `not step % 100`."""
         if isinstance(test, ast.BoolOp):
             test.values = list(map(self._periodic, test.values))
-        equals = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq) and _is_remainder(test.left)
-        negates = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not) and _is_remainder(test.operand)
+        equals = (
+            isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq) and _is_remainder(test.left)
+        )
+        negates = (
+            isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not) and _is_remainder(test.operand)
+        )
         return _helper("periodic", test, test, test.lineno) if equals or negates else test
 
 
@@ -126,7 +140,9 @@ def _skippable(statement: ast.stmt) -> ast.stmt:
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
         return statement
     instead: ast.stmt = ast.Expr(_helper("skip", statement, statement.lineno))
-    if isinstance(statement, ast.Assign) and vocabulary.FROM_DATA.search(name := dotted(statement.targets[0])):
+    if isinstance(statement, ast.Assign) and vocabulary.FROM_DATA.search(
+        name := dotted(statement.targets[0])
+    ):
         value = vocabulary.size_for(name.rpartition(".")[2]) or vocabulary.USUAL_COUNT
         guess = _helper("skip", statement, statement.lineno, f"{name} = {value}", value)
         instead = ast.copy_location(ast.Assign(copy.deepcopy(statement.targets), guess), statement)
@@ -144,5 +160,5 @@ def with_failures_skipped(tree: ast.Module) -> ast.Module:
                 change(statement)
                 statements[at] = _skippable(statement)
 
-    change(with_watched_loops(tree))
+    change(ast.fix_missing_locations(with_watched_loops(tree)))
     return tree

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from floplens.protocol.runs import Kind, Stage
-from floplens.protocol.trace import Line
+from floplens.protocol.trace import BACKWARD, Line
+from floplens.worker.dryrun.batches import Batches
 from floplens.worker.dryrun.folding import Turn
 from floplens.worker.dryrun.loops import Loops
 from floplens.worker.dryrun.models import ModelCall, Position
@@ -12,9 +13,12 @@ from floplens.worker.dryrun.progress import Training
 
 
 class Stages:
-    def __init__(self, loops: Loops) -> None:
+    def __init__(self, loops: Loops, batches: Batches) -> None:
+        self._batches = batches
         self._loops, self._progress = loops, loops.progress
         self._recording, self._models = loops.progress.recording, loops.progress.models
+        rows = self._recording.columns()
+        self._reached = {call for call, phase in zip(rows.call, rows.phase, strict=True) if phase == BACKWARD}
 
     def _calls(self, turn: Turn) -> list[ModelCall]:
         return self._models.model_calls[turn[0].model_call : turn[1].model_call]
@@ -35,14 +39,23 @@ class Stages:
         """One for each form of step, as a critic's alone and with its generator's."""
         progress, line = self._progress, None
         if not training.turns:
-            first = next((c for c in self._calls((self._origin(training), training.marks[0])) if c.has_gradients), None)
-            progress.assume("Only one step ran. Later ones start with the optimizer's state, and may need more.", line, True)
+            first = next(
+                (c for c in self._calls((self._origin(training), training.marks[0])) if c.has_gradients), None
+            )
+            progress.assume(
+                "Only one step ran. Later ones start with the optimizer's state, and may need more.",
+                line,
+                True,
+            )
             return [(first.start if first else self._origin(training), training.marks[0])]
         forms: dict[object, list[Turn]] = defaultdict(list)
         for turn in training.turns:
             forms[progress.form_of(turn)].append(turn)
         last = self._calls(training.turns[-1])
-        if training.is_uneven and len({tuple(c.shapes for c in self._calls(t)) for t in training.turns[1:]}) > 1:
+        if (
+            training.is_uneven
+            and len({tuple(c.shapes for c in self._calls(t)) for t in training.turns[1:]}) > 1
+        ):
             message = f"The batches differ in size. This is the costliest of {len(training.turns)} steps, and a later one may be larger."
             progress.assume(message, self._line_of(last), may_hide_memory=True)
 
@@ -72,43 +85,57 @@ class Stages:
         for call in calls:
             counts[call.layer] += self._repeats(call)
         own = [call for call in calls if call.layer == min(counts, key=counts.__getitem__)]
-        return self._stage("train", turn)._replace(
-            samples=sum(self._repeats(call) * call.batch for call in own),
-            tokens=sum(self._repeats(call) * call.batch * call.length for call in own),
-        )
+        samples = sum(self._repeats(call) * call.batch for call in own)
+        tokens = sum(self._repeats(call) * call.batch * call.length for call in own)
+        loaded = self._batches.samples_in(turn[0].row, turn[1].row)
+        if 0 < loaded < samples and not tokens and all(self._repeats(call) == 1 for call in calls):
+            samples = loaded
+        return self._stage("train", turn)._replace(samples=samples, tokens=tokens)
 
     def _generations(self, trained: Sequence[Turn]) -> Iterator[Stage]:
         """Those inside a training step are part of it."""
-        first_of_steps = {call.signature for turn in trained for call in self._calls(turn) if call.is_generating}
+        first_of_steps = {
+            call.signature for turn in trained for call in self._calls(turn) if call.is_generating
+        }
         for each in self._loops.generations:
             first = self._calls(each.prefill)[0]
             times, prompt = self._repeats(first), first.batch * first.length
             if times and first.signature not in first_of_steps:
-                yield self._stage("prefill", each.prefill, times)._replace(repeats=times, samples=first.batch, tokens=prompt)
+                yield self._stage("prefill", each.prefill, times)._replace(
+                    repeats=times, samples=first.batch, tokens=prompt
+                )
                 if each.decode is not None:
                     steps = self._repeats(self._calls(each.decode)[0])
                     yield self._stage("decode", each.decode, steps)._replace(
-                        repeats=steps, samples=first.batch, tokens=first.batch, context=each.context, growth=each.growth
+                        repeats=steps,
+                        samples=first.batch,
+                        tokens=first.batch,
+                        context=each.context,
+                        growth=each.growth,
                     )
 
     def _forwards(self, trained: Sequence[Turn]) -> Iterator[Stage]:
-        calls, backwards = self._models.model_calls, self._progress.backwards
-        in_steps = {(call.layer, call.has_gradients) for turn in trained for call in self._calls(turn)}
-        for call in calls:
-            is_trained = call.has_gradients and bool(backwards) and call.start.row < backwards[-1]
-            is_other = (call.layer, call.has_gradients) not in in_steps or (call.has_gradients and not is_trained)
-            if is_other and not (call.is_generating or is_trained) and call.end != call.start and self._repeats(call):
-                times = self._repeats(call)
-                yield self._stage("forward", (call.start, call.end), times)._replace(
-                    repeats=times, samples=call.batch, tokens=call.batch * call.length
-                )
+        """The calls that no backward reaches, unless a step makes them too, as it does a teacher's."""
+        in_steps = {(call.layer, call.has_gradients) for turn in trained for call in self._calls(turn) if not self._is_trained(call)}
+        for call in self._models.model_calls:
+            times, is_other = self._repeats(call), (call.layer, call.has_gradients) not in in_steps
+            if times and is_other and call.end != call.start and not (call.is_generating or self._is_trained(call)):
+                stage = self._stage("forward", (call.start, call.end), times)
+                yield stage._replace(repeats=times, samples=call.batch, tokens=call.batch * call.length)
+
+    def _is_trained(self, call: ModelCall) -> bool:
+        return not self._reached.isdisjoint(range(call.start.call, call.end.call))
 
     def all(self) -> list[Stage]:
         trained = [turn for each in self._progress.trainings if each.marks for turn in self._turns_of(each)]
         alike: dict[object, Stage] = {}
         for stage in (*map(self._train, trained), *self._generations(trained), *self._forwards(trained)):
             calls = [call for call in self._models.calls[slice(*stage.calls)] if call.parent == 0]
-            key = stage.kind, stage.context, tuple((call.layer, tuple(map(tuple, call.inputs))) for call in calls)
+            key = (
+                stage.kind,
+                stage.context,
+                tuple((call.layer, tuple(map(tuple, call.inputs))) for call in calls),
+            )
             earlier = alike[key].repeats if key in alike and stage.kind != "train" else 0
             alike[key] = stage._replace(repeats=stage.repeats + earlier)
         return list(alike.values())

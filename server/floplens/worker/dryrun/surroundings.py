@@ -15,6 +15,12 @@ from floplens.worker.tracing import private
 from floplens.worker.tracing.storages import META, ORDINARY
 
 TYPED = "Tell me about the history of the steam engine, in a few sentences."
+_ANSWERS = {"stty size": "24 80\n", "tput cols": "80\n", "nproc": "8\n"}
+"""What a script would go on to parse."""
+
+
+def _words(command: Any) -> list[str]:
+    return str(command).split() if isinstance(command, (str, bytes, os.PathLike)) else list(map(str, command))
 
 
 def _note_program(command: Any) -> None:
@@ -23,16 +29,24 @@ def _note_program(command: Any) -> None:
     while caller.f_back is not None and caller.f_globals.get("__name__") == "subprocess":
         caller = caller.f_back
     if not is_installed(caller.f_code.co_filename):
-        words = str(command).split() if isinstance(command, (str, bytes, os.PathLike)) else list(map(str, command))
-        running().assume(f"`{' '.join(words[:2])}` was not started. It was taken to succeed, and to print nothing.")
+        words = _words(command)
+        running().assume(
+            f"`{' '.join(words[:2])}` was not started. It was taken to succeed, and to print nothing."
+        )
 
 
 def skip_program(original: Any, process: Any, command: Any, *args: Any, **kwargs: Any) -> None:
-    _note_program(command)
+    answer = _ANSWERS.get(" ".join(_words(command)))
+    if answer is None:
+        _note_program(command)
     names = original.__code__.co_varnames[2 : original.__code__.co_argcount]
     given = dict(zip(names, args, strict=False))
     process.returncode, process.pid = 0, 0
-    process._close_pipe_fds(*(given[name] for name in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split()))
+    if answer and given["c2pwrite"] != -1 and os.name == "posix":
+        os.write(given["c2pwrite"], answer.encode())
+    process._close_pipe_fds(
+        *(given[name] for name in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split())
+    )
 
 
 def skip_shell(original: Any, command: Any) -> int:
@@ -81,7 +95,9 @@ def save_shapes(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
 
 def compile_eagerly(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("disable"):
-        running().assume("torch.compile is left out. The compiled code is often faster, and may need less memory.")
+        running().assume(
+            "torch.compile is left out. The compiled code is often faster, and may need less memory."
+        )
     return original(*args, **kwargs)
 
 

@@ -41,7 +41,7 @@ class Watch:
         simulation, recording, models = progress.simulation, progress.recording, progress.models
         with private.without_modes():
             models.mark_weights()
-        stages, allocations = Stages(self.loops).all(), recording.allocation_records()
+        stages, allocations = Stages(self.loops, self.batches).all(), recording.allocation_records()
         for storage in list(simulation.storages.live.values()):  # such as a data set that is kept on the GPU
             if storage.recording is recording and storage.role == OTHER and not storage.sources & PREDICTED:
                 allocations[storage.number] = allocations[storage.number]._replace(role=INPUT, end=NEVER)
@@ -62,4 +62,6 @@ class Watch:
             0,
         )
         loading = self.batches.record(stages[0].rows if stages else (0, 0))
-        return RunResult(trace, roots, stages, loading, is_steady=any(t.is_steady for t in progress.trainings))
+        return RunResult(
+            trace, roots, stages, loading, has_done_its_work=any(t.is_steady for t in progress.trainings)
+        )

@@ -43,7 +43,9 @@ def device_of(simulation: Simulation, tensor: Tensor) -> torch.device:
         return _META
     simulation.asked_for_gpu = True
     memory = simulation.storages.memory(tensor)
-    return _META if memory == META else FIRST_GPU if memory in (DEVICE, PAGED) and simulation.shows_gpu else CPU
+    return (
+        _META if memory == META else FIRST_GPU if memory in (DEVICE, PAGED) and simulation.shows_gpu else CPU
+    )
 
 
 def _copy_to(simulation: Simulation, tensor: Tensor, memory: int, non_blocking: bool) -> Tensor:

@@ -217,9 +217,22 @@ def rename(original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         original(src, dst, **kwargs)
         return
     os.stat(src)
-    original(disk.path(src, CHANGE), disk.path(dst, REPLACE))
+    old, new = disk.path(src, CHANGE), disk.path(dst, REPLACE)
+    original(old, new)
+    if old in disk.saved:
+        disk.saved[new] = disk.saved.pop(old)
     with suppress(FileNotFoundError):
         disk.remove(src)
+
+
+def link(original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    """A second name for a real file would let changes through, so it is one for the copy."""
+    if disk.is_protected and not kwargs:
+        os.stat(src)
+        src, dst = disk.path(src, CHANGE), disk.path(dst, REPLACE)
+    original(src, dst, **kwargs)
+    if src in disk.saved:
+        disk.saved[dst] = disk.saved[src]
 
 
 def list_folder(original: Any, path: Any = os.curdir) -> Any:

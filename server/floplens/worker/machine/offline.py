@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from floplens.worker.machine import modes
+from floplens.worker.machine import devices, modes
 from floplens.worker.machine.files import READ, REPLACE, disk
 from floplens.worker.tracing import private
 from floplens.worker.tracing.simulation import current
@@ -17,6 +17,9 @@ from floplens.worker.tracing.simulation import current
 
 class NoWeights(dict[Any, Any]):
     """A checkpoint that was not read. Whatever is taken out of it is another."""
+
+    path = ""
+    """Of the file, if that is absent."""
 
     def __missing__(self, key: Any) -> "NoWeights":
         return NoWeights()
@@ -39,7 +42,10 @@ def no_weights(original: Any, *args: Any, **kwargs: Any) -> NoWeights:
     return NoWeights()
 
 
-def load_nothing(original: Any, *args: Any, **kwargs: Any) -> Any:
+def load_nothing(original: Any, model: nn.Module, *args: Any, assign: bool = False, **kwargs: Any) -> Any:
+    """With `assign`, weights on the meta device become those of the checkpoint, which is on the host."""
+    if assign and any(weight.is_meta for weight in model.parameters()):
+        model._apply(lambda each: torch.empty_like(each, device="cpu") if each.is_meta else each)
     return nn.modules.module._IncompatibleKeys([], [])
 
 
@@ -48,7 +54,9 @@ def shapes_of_checkpoint(original: Any, f: Any, *args: Any, **kwargs: Any) -> An
     if path in disk.saved:
         return disk.saved[path]
     if isinstance(f, (str, os.PathLike)) and not os.path.exists(f := path):
-        return NoWeights()
+        absent = NoWeights()
+        absent.path = os.fsdecode(path)
+        return absent
     simulation = current.simulation
     if simulation is None or not private.is_tracing():
         return original(f, "cpu", weights_only=kwargs.get("weights_only"))
@@ -62,8 +70,14 @@ def shapes_of_checkpoint(original: Any, f: Any, *args: Any, **kwargs: Any) -> An
             return type(value)(map(filled, value))
         return simulation.phantom_like(value) if isinstance(value, torch.Tensor) else value
 
+    where = args[0] if args else kwargs.get("map_location")
     with modes.suspended():
-        return filled(original(f, "meta", weights_only=kwargs.get("weights_only")))
+        if isinstance(where, (str, torch.device)):
+            simulation.destination = devices.memory_named(simulation, where)
+        try:
+            return filled(original(f, "meta", weights_only=kwargs.get("weights_only")))
+        finally:
+            simulation.destination = None
 
 
 def keep_in_memory(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,5 +126,3 @@ def default_arguments(
             setattr(namespace, action.dest, default)
     vars(namespace).update({**parser._defaults, **vars(namespace)})
     return namespace, []
-
-

@@ -43,7 +43,9 @@ def _read(config: Mapping[str, Any]) -> Scheme:
     if method == "bitsandbytes":
         return Scheme(4, 1, 64, scale_type=torch.float32) if config.get("load_in_4bit") else Scheme(8)
     if bits := config.get("bits", config.get("w_bit")):
-        return Scheme(int(bits), 1, max(int(config.get("group_size", config.get("q_group_size", 0))), 0), True)
+        return Scheme(
+            int(bits), 1, max(int(config.get("group_size", config.get("q_group_size", 0))), 0), True
+        )
     raise NotImplementedError(f"FlopLens does not know the sizes of weights that {method} has quantised")
 
 
@@ -70,7 +72,9 @@ def pack(model: nn.Module, config: Mapping[str, Any]) -> None:
     """Replaces the layers that the config's method would."""
     scheme, head = _read(config), getattr(model, "get_output_embeddings", lambda: None)()
     names = [name for key in _LEFT_OUT for name in config.get(key) or ()]
-    patterns = [name[3:] if name.startswith("re:") else re.escape(name).replace(r"\*", ".*") for name in names]
+    patterns = [
+        name[3:] if name.startswith("re:") else re.escape(name).replace(r"\*", ".*") for name in names
+    ]
     unpacked = False
     for path, parent in list(model.named_modules()):
         unpacked |= any(weight.dim() == 3 and "expert" in path for weight in parent.parameters(recurse=False))
@@ -79,6 +83,10 @@ def pack(model: nn.Module, config: Mapping[str, Any]) -> None:
             if isinstance(layer, nn.Linear) and not is_left_out:
                 setattr(parent, name, PackedLinear(layer, scheme))
     if (simulation := current.simulation) is not None:
-        simulation.assume(f"Quantised layers count as one product with {scheme.bits}-bit weights, whichever kernel runs them.")
+        simulation.assume(
+            f"Quantised layers count as one product with {scheme.bits}-bit weights, whichever kernel runs them."
+        )
         if unpacked:
-            simulation.assume("The experts' weights count at their full size, though the checkpoint has them quantised.")
+            simulation.assume(
+                "The experts' weights count at their full size, though the checkpoint has them quantised."
+            )

@@ -203,7 +203,7 @@ OFFLINE = [
 FILES = [
     Patch("builtins io", "open", naming("file", files.by_mode), "Changes go to scratch, and reads are noted"),
     Patch(_OS, "open", naming("path", files.by_flags), "Likewise"),
-    Patch(_OS, "stat lstat access chdir", naming("path", LOOK), "Likewise"),
+    Patch(_OS, "stat lstat access chdir statvfs", naming("path", LOOK), "Likewise"),
     Patch("ntpath", "exists isfile isdir", naming("path", LOOK), "On Windows they do not call `stat`"),
     Patch(_OS, "listdir", files.list_folder, "A folder shows the changes"),
     Patch(_OS, "scandir", files.scan_folder, "Likewise"),
@@ -211,6 +211,7 @@ FILES = [
     Patch(_OS, "remove unlink rmdir", files.remove, "Likewise"),
     Patch("shutil", "rmtree", files.remove_tree, "Likewise"),
     Patch(_OS, "rename replace", files.rename, "Likewise"),
+    Patch(_OS, "link", files.link, "Likewise"),
     Patch(_OS, "chmod utime truncate setxattr", naming("path", CHANGE), "Likewise"),
     Patch(_OS, "symlink", naming("dst", REPLACE, 1), "Likewise"),
     Patch("torch torch.jit", "save", offline.keep_in_memory, "Weights have no values to write"),

@@ -48,5 +48,6 @@ def start_and_wait(original: Any, thread: threading.Thread) -> None:
 
 
 def hand_to_pool(original: Any, *args: Any, **kwargs: Any) -> Any:
-    running().assume("Work in a multiprocessing pool is not counted.")
+    if not running().is_in_script:
+        running().assume("Work in a multiprocessing pool is not counted.")
     return original(*args, **kwargs)

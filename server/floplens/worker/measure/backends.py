@@ -72,14 +72,19 @@ class Backend:
         recording = profiler.profile(use_kineto=True, profile_memory=True)
         with recording, profiler.record_function(_WHOLE):
             run()
-        events = sorted(_events(recording), key=lambda event: event.start_ns())
-        changes = (event.nbytes() for event in events if event.name() == "[memory]")
+        events = _events(recording)
         whole_ns = sum(event.duration_ns() for event in events if event.name() == _WHOLE)
         busy_ns = timing.covered([_span(event) for event in events if _is_operator(event.name())])
         return Usage(
-            resident_bytes + max(accumulate(changes, initial=0)),
+            resident_bytes + _peak_bytes(events),
             idle_share=max(1 - busy_ns / whole_ns, 0) if whole_ns and busy_ns else None,
         )
+
+    @contextmanager
+    def following_memory(self) -> Iterator[Callable[[], Usage]]:
+        """For a process that has allocated nothing yet. What it gives is to be called afterwards."""
+        with profiler.profile(use_kineto=True, profile_memory=True) as recording:
+            yield lambda: Usage(_peak_bytes(_events(recording)))
 
     def reporting_waits(self, report: Callable[[], None]) -> AbstractContextManager[Any]:
         """Calls `report` whenever the device's own runtime says that the host had to wait."""
@@ -92,7 +97,11 @@ _HOLD_CYCLES = 5_000_000
 
 
 def _events(recording: Any) -> list[Any]:
-    return list(recording.kineto_results.events())
+    return sorted(recording.kineto_results.events(), key=lambda event: event.start_ns())
+
+
+def _peak_bytes(events: list[Any]) -> int:
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 def _span(event: Any) -> tuple[int, int]:
@@ -150,6 +159,12 @@ class Cuda(Backend):
         return Usage(peak_bytes, torch.cuda.max_memory_reserved(self.device), busy_s)
 
     @contextmanager
+    def following_memory(self) -> Iterator[Callable[[], Usage]]:
+        yield lambda: Usage(
+            torch.cuda.max_memory_allocated(self.device), torch.cuda.max_memory_reserved(self.device)
+        )
+
+    @contextmanager
     def reporting_waits(self, report: Callable[[], None]) -> Iterator[None]:
         def shown(message: Any, *args: Any, **kwargs: Any) -> None:
             if "synchronizing CUDA operation" in str(message):
@@ -191,6 +206,10 @@ class Mps(Backend):
     def usage(self, run: Callable[[], object], resident_bytes: int) -> Usage:
         """MPS keeps no record of the peak, but its allocator holds on to all that it has needed."""
         return Usage(reserved_bytes=torch.mps.driver_allocated_memory())
+
+    @contextmanager
+    def following_memory(self) -> Iterator[Callable[[], Usage]]:
+        yield lambda: self.usage(lambda: None, 0)
 
 
 def available() -> list[str]:

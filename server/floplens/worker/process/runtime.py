@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from types import ModuleType
 from typing import IO, NoReturn
 
@@ -52,7 +53,7 @@ class Runtime:
     _crash_file: IO[str]
 
     def __init__(self, job: ModuleType, counting: bool) -> None:
-        """`job` has `warm_up` and `handle`."""
+        """`job` has `warm_up` and `handle`. A request may name another module to handle it."""
         self.counting = counting
         self.undo = ExitStack()
         self._job = job
@@ -112,7 +113,8 @@ class Runtime:
         while True:
             request = channel.requests.get()
             try:
-                answer = self._job.handle(self, request)
+                job = import_module(request["job"]) if "job" in request else self._job
+                answer = job.handle(self, request)
             except BaseException:
                 answer = {"fault": traceback.format_exc()}
             self.guard.lift()

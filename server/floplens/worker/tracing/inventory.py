@@ -116,7 +116,9 @@ def mark_weights(
     return new, marked
 
 
-def _walk(layers: Layers, model: nn.Module, calls: Sequence[Call]) -> Iterator[tuple[str, nn.Module, int, int]]:
+def _walk(
+    layers: Layers, model: nn.Module, calls: Sequence[Call]
+) -> Iterator[tuple[str, nn.Module, int, int]]:
     """Each layer once, with its path and number. One that ran unregistered also gets its caller."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
@@ -201,7 +203,10 @@ class Inventory:
                 found[caller] = found[caller]._replace(children=[*found[caller].children, number])
 
     def records(self) -> tuple[list[Layer], list[Parameter]]:
-        unseen, gone = Layer("", "Module", "Module", (), (), 0, 0, (), (), True, False, ""), Parameter(0, 0, False)
+        unseen, gone = (
+            Layer("", "Module", "Module", (), (), 0, 0, (), (), True, False, ""),
+            Parameter(0, 0, False),
+        )
         return (
             [self.found.get(number, unseen) for number in range(len(self._layers.modules))],
             [self._parameters.get(number, gone) for number in range(len(self._numbers))],

@@ -28,7 +28,8 @@ def _read_all(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> 
             tensor = torch.full(
                 tensor.shape, values.assumed_scalar(simulation, tensor.dtype), dtype=tensor.dtype
             )
-        if function is not Tensor.tolist and simulation.recording is not None and tensor is not args[0]:
+        is_counted = simulation.recording is not None and not simulation.is_in_script
+        if function is not Tensor.tolist and is_counted and tensor is not args[0]:
             simulation.assume("Work that is done in NumPy is not counted.")
         return function(tensor, *args[1:], **kwargs)
 

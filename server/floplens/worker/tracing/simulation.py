@@ -175,12 +175,17 @@ class Simulation:
             self.notes[message] = None
         else:
             site = self.recording.sites.locate(sys._getframe(1)).site
-            self.recording.assumptions[Assumption(site.index, message, about_data, None, may_hide_memory)] = None
+            self.recording.assumptions[Assumption(site.index, message, about_data, None, may_hide_memory)] = (
+                None
+            )
+
+    @property
+    def is_in_script(self) -> bool:
+        """Whether a dry run is outside its models, where values are read to be logged or checked."""
+        return self.layers is not None and not self.layers.open and self.layers.recording.is_from_start
 
     def assume_values(self, message: str) -> None:
-        """Outside its models a script reads them to log them, or to see whether it is done."""
-        is_outside = self.layers is not None and not self.layers.open and self.layers.recording.is_from_start
-        self.assume(_IN_SCRIPT if is_outside else message, about_data=True)
+        self.assume(_IN_SCRIPT if self.is_in_script else message, about_data=True)
 
     # Values
 

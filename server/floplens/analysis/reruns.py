@@ -1,0 +1,51 @@
+"""Questions that take further dry runs: the same job on other GPUs, and the largest argument that fits."""
+
+from collections.abc import Callable, Iterable
+
+from floplens.analysis import whatif
+from floplens.analysis.fit import room_for_tensors
+from floplens.analysis.model import Trial
+from floplens.analysis.runs import Largest, Run
+from floplens.config.runs import Launch
+from floplens.hardware.device import Device
+
+Rerun = Callable[[Launch, Device], Run]
+FLAT_FACTOR = 64
+"""An argument that has grown this much without raising the peak has no bearing on it."""
+
+
+def _trial(label: str, value: int | None, run: Run) -> Trial:
+    if run.failure is not None or run.fit is None or not run.stages:
+        return Trial(label, value, error=run.failure and run.failure.message)
+    total = run.stages[0].figures.total
+    return Trial(label, value, total.flops, run.memory.peak_bytes, 0, total.forecast_s, run.fit.verdict)
+
+
+def on_gpus(run: Run, devices: Iterable[Device], rerun: Rerun) -> list[Trial]:
+    """Each gets a run of its own, since the script and torch choose types and kernels by the GPU."""
+    gpus = [device for device in devices if device.is_gpu and device.bandwidth]
+    trials = [_trial(gpu.label, None, run if gpu == run.target else rerun(run.launch, gpu)) for gpu in gpus]
+    return sorted(trials, key=lambda t: (t.verdict in (None, "does not fit"), t.forecast_s or 0))
+
+
+def largest(run: Run, argument: str, rerun: Rerun) -> Largest:
+    """Raises ValueError if the command has no such argument."""
+    command, tried = run.launch.command, list[Trial]()
+    start = max(command.value_of(argument)[1], 1)
+    peaks = {start: run.memory.peak_bytes}
+
+    def peak_at(value: int) -> int | None:
+        if max(peaks) >= FLAT_FACTOR * start and peaks[max(peaks)] <= peaks[start]:
+            tried.append(Trial("", None, error=f"The peak does not grow with it, up to {max(peaks):,}"))
+            return None
+        other = rerun(run.launch._replace(command=command.with_value(argument, value)), run.target)
+        tried.append(_trial(f"{argument} {value}", value, other))
+        return tried[-1].peak_bytes
+
+    room = room_for_tensors(run.target)
+    if (value := whatif.largest(peaks, room, peak_at)) is not None:
+        return Largest(argument, value)
+    fitting = max((value for value, peak in peaks.items() if peak <= room), default=None)
+    why = tried[-1].error if tried and tried[-1].error else "The search did not settle"
+    failed = f"With {tried[-1].value:,} it fails: " if tried and tried[-1].error and tried[-1].value else ""
+    return Largest(argument, None, failed + str(why) + (f". {fitting:,} fits" if fitting else ""))

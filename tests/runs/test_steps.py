@@ -1,0 +1,237 @@
+"""What counts as a step, and how loops are ended and added up."""
+
+import textwrap
+
+import pytest
+
+WIDTH, BATCH = 1024, 64
+PRODUCT = BATCH * WIDTH * WIDTH
+WEIGHTS = 4 * WIDTH * WIDTH
+START = f"""
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = nn.Linear({WIDTH}, {WIDTH}, bias=False).to(device)
+def batch(size={BATCH}): return torch.randn(size, {WIDTH}, device=device)
+"""
+SGD = START + "optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)\n"
+STEP = "optimizer.zero_grad(); model(batch()).sum().backward(); optimizer.step()"
+
+
+def script(start, rest):
+    return start + textwrap.dedent(rest).replace("STEP", STEP)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for step in range(10**9): STEP",
+        "while True: STEP",
+        "for epoch in range(99):\n    for step, _ in enumerate(zip(range(10**6), range(10**7))): STEP",
+        "def forever():\n    while True: yield batch()\nfor x in forever(): STEP",
+        "def step(): STEP\nif __name__ == '__main__':\n    [step() for _ in range(10**6)]",
+    ],
+)
+def test_a_loop_ends_by_itself(dry, loop):
+    run = dry(script(SGD, loop))
+    assert run["train"]["cost"]["macs"] == 2 * PRODUCT
+    assert run["memory"]["weights_bytes"] == run["memory"]["optimizer_bytes"] == WEIGHTS
+    assert run["train"]["samples_per_s"] == BATCH / run["train"]["cost"]["forecast_s"]
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for _ in range(99):\n    for micro in range(24): model(batch()).sum().backward()\n    optimizer.step()",
+        "for n in range(1, 10**6):\n    model(batch()).sum().backward()\n    if n % 24 == 0: optimizer.step()",
+    ],
+)
+def test_a_step_has_all_its_micro_batches(dry, loop):
+    train = dry(script(SGD, loop))["train"]
+    assert train["cost"]["macs"] == 24 * 2 * PRODUCT
+    assert train["layers"][0]["calls"] == 24
+
+
+def test_without_an_optimizer_a_backward_is_a_step(dry):
+    by_hand = """
+    for _ in range(10**6):
+        model(batch()).sum().backward()
+        with torch.no_grad(): model.weight -= model.weight.grad
+    """
+    assert dry(script(START, by_hand))["train"]["cost"]["macs"] == 2 * PRODUCT
+
+
+def test_a_critic_that_steps_more_often_gives_two_forms_of_step(dry):
+    two = """
+    painter = nn.Linear(1024, 1024, bias=False).to(device)
+    paint = torch.optim.Adam(painter.parameters())
+    for step in range(10**6):
+        for _ in range(3): STEP
+        model(painter(batch())).sum().backward(); paint.step()
+    """
+    run = dry(script(SGD, two))
+    assert [stage["cost"]["macs"] for stage in run["stages"]] == [(2 + 5) * PRODUCT, 2 * PRODUCT]
+    assert [layer["path"] for layer in run["train"]["layers"]] == ["", "painter", "model"]
+    assert run["memory"]["optimizer_bytes"] == 3 * WEIGHTS
+
+
+def test_a_second_training_with_larger_batches_is_seen(dry):
+    run = dry(script(SGD, f"for _ in range(999): STEP\nfor _ in range(999): {STEP.replace('batch()', 'batch(640)')}"))
+    assert [stage["cost"]["macs"] for stage in run["stages"]] == [20 * PRODUCT, 2 * PRODUCT]
+
+
+def test_an_evaluation_that_comes_every_so_often_is_reached_and_counted_in_full(dry):
+    periodic = """
+    for step in range(1, 10**6):
+        if step % 5000 == 0:
+            with torch.no_grad():
+                for _ in range(10**5): model(batch(2**16))
+        STEP
+    """
+    run = dry(script(SGD, periodic))
+    assert (run["train"]["cost"]["macs"], run["forward"]["repeats"]) == (2 * PRODUCT, 10**5)
+    assert run["memory"]["peak_bytes"] == 3 * WEIGHTS + 2 * 2**16 * WIDTH * 4
+
+
+def test_a_teacher_is_part_of_the_step_and_a_first_evaluation_is_not(dry):
+    taught = """
+    teacher = nn.Linear(1024, 1024, bias=False).to(device)
+    for step in range(10**6):
+        with torch.no_grad(): teacher(batch())
+        STEP
+        if step % 100 == 0:
+            with torch.no_grad(): model(batch(8))
+    """
+    run = dry(script(SGD, taught))
+    assert [(s["kind"], s["cost"]["macs"]) for s in run["stages"]] == [("train", 3 * PRODUCT), ("forward", PRODUCT // 8)]
+
+
+@pytest.mark.parametrize("keep", ["kept.append(model(batch()))", "kept = [torch.cat([*kept, model(batch())])]"])
+def test_what_an_evaluation_keeps_on_the_gpu_counts_for_all_its_batches(dry, keep):
+    run = dry(script(START, f"kept = []\nwith torch.no_grad():\n    for _ in range(1000): {keep}"))
+    copies = 2 if "cat" in keep else 1
+    assert run["memory"]["peak_bytes"] == pytest.approx(WEIGHTS + copies * 1000 * BATCH * WIDTH * 4, rel=0.003)
+
+
+@pytest.mark.parametrize("keep", ["states.append(model(batch()))", "states += [model(batch())]"])
+def test_a_loop_whose_results_are_trained_on_gives_them_all(dry, keep):
+    rollout = f"""
+    for _ in range(999):
+        states = []
+        with torch.no_grad():
+            for _ in range(20): {keep}
+        optimizer.zero_grad(); model(torch.cat(states)).sum().backward(); optimizer.step()
+    """
+    assert dry(script(SGD, rollout))["train"]["cost"]["macs"] == (20 + 2 * 20) * PRODUCT
+
+
+def test_a_cell_that_the_script_unrolls_is_not_cut_short(dry):
+    unrolled = """
+    for _ in range(999):
+        state = batch()
+        for _ in range(20): state = model(state)
+        state.sum().backward(); optimizer.step()
+    """
+    assert dry(script(SGD, unrolled))["train"]["cost"]["macs"] == (3 * 20 - 1) * PRODUCT
+
+
+def test_a_model_that_is_deleted_frees_its_memory(dry):
+    twice = """
+    with torch.no_grad():
+        model(batch()); del model
+        model = nn.Linear(1024, 1024, bias=False).to(device); model(batch())
+    """
+    assert dry(script(START, twice))["memory"]["peak_bytes"] == WEIGHTS + 2 * BATCH * WIDTH * 4
+
+
+@pytest.mark.parametrize(
+    ("loop", "doubt"),
+    [
+        ("kept = []\nfor _ in range(999): STEP; kept.append(batch())", "Each step leaves 256 KiB more"),
+        (f"for n in range(1, 999): {STEP.replace('batch()', 'batch(n)')}", "The batches differ in size"),
+        ("for _ in range(999): STEP\nraise KeyError('late')", "KeyError: 'late'"),
+        ("STEP", "Only one step ran"),
+    ],
+)
+def test_fits_is_withheld_where_more_may_follow(dry, loop, doubt):
+    run = dry(script(SGD, loop))
+    assert run["verdict"] == "fits so far"
+    assert any(doubt in each["message"] and each["may_need_more"] for each in run["assumptions"])
+
+
+def test_it_names_the_line_that_runs_out_of_memory_and_what_is_held_there(dry):
+    too_large = """
+    first = batch(2**21)
+    second = batch(2**21)
+    for _ in range(999):
+        optimizer.zero_grad(); model(second).sum().backward(); optimizer.step()
+    """
+    run = dry(script(SGD, too_large), target="t4")
+    out = run["memory"]["runs_out_at"]
+    assert (run["verdict"], out["line"], out["inputs_bytes"]) == ("does not fit", 7, 2 * 2**21 * WIDTH * 4)
+    assert run["memory"]["peak_at"]["line"] == 13
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "state_bytes"),
+    [
+        ("torch.optim.AdamW(model.parameters(), fused=True)", 2 * WEIGHTS),
+        ("torch.optim.SGD(model.parameters(), lr=0.1, fused=True)", 0),
+        ("torch.optim.Adagrad(model.parameters())", WEIGHTS),
+        ("bnb.optim.AdamW8bit(model.parameters())", 2 * (WEIGHTS // 4 + WEIGHTS // 256)),
+        ("bnb.optim.PagedAdamW(model.parameters())", 0),
+    ],
+)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_any_optimizer_is_counted_by_running_it(dry, optimizer, state_bytes, scaled):
+    loop = f"""
+    {"import bitsandbytes as bnb" * ("bnb" in optimizer)}
+    optimizer, scaler = {optimizer}, torch.amp.GradScaler(enabled={scaled})
+    for _ in range(999):
+        with torch.autocast("cuda", enabled={scaled}): loss = model(batch()).sum()
+        scaler.scale(loss).backward(); scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+    """
+    run = dry(script(START, loop))
+    assert run["train"]["cost"]["macs"] == 2 * PRODUCT
+    assert run["memory"]["optimizer_bytes"] == pytest.approx(state_bytes, abs=4096)
+    assert run["memory"]["paged_bytes"] == 2 * WEIGHTS * ("Paged" in optimizer)
+
+
+def test_the_scripts_own_logging_gets_the_simulated_figures(dry):
+    logging = """
+    for _ in range(999): STEP
+    print(torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated())
+    torch.cuda.reset_peak_memory_stats()
+    print(torch.cuda.max_memory_allocated())
+    """
+    run = dry(script(SGD, logging))
+    assert run["output"].split() == [str(n) for n in (run["memory"]["peak_bytes"], 3 * WEIGHTS, 3 * WEIGHTS)]
+
+
+def test_a_loader_gives_real_samples_and_its_copy_is_shown_apart(dry):
+    loading = """
+    import numpy
+    class Data(torch.utils.data.Dataset):
+        def __len__(self): return 2_000_000
+        def __getitem__(self, at): return torch.from_numpy(numpy.ones((32, 1024), "float32"))[: 4 * int(torch.ones(4).sum())]
+    for x in torch.utils.data.DataLoader(Data(), 64, shuffle=True, num_workers=8, pin_memory=True, persistent_workers=True):
+        optimizer.zero_grad(); model(x.cuda()).sum().backward(); optimizer.step()
+    """
+    run = dry(script(SGD, loading))
+    assert run["train"]["cost"]["macs"] == 2 * 16 * PRODUCT
+    assert run["train"]["copying_s"] == pytest.approx(BATCH * 16 * WIDTH * 4 / 25e9, rel=0.05)
+    assert run["loading"]["workers"] == 8
+
+
+def test_the_peak_on_the_cpu_is_that_of_a_real_run(dry):
+    convolutional = """
+    model = nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.LayerNorm(2048), nn.Linear(2048, 10))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(10**6):
+        loss = F.cross_entropy(model(torch.randn(1024, 512)), torch.randint(10, (1024,)))
+        loss.backward(); optimizer.step(); optimizer.zero_grad()
+        torch.save(model.state_dict(), "last.pt")
+    """
+    run = dry(convolutional, target="cpu", measure=True)
+    assert run["memory"]["peak_bytes"] == pytest.approx(run["measurement"]["peak_bytes"], rel=0.03)
+    assert run["train"]["cost"]["measured_s"] > 0
