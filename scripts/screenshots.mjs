@@ -48,6 +48,14 @@ try {
     await editor.panel.getByRole("tab", { name: tab }).click();
     await take(tab.toLowerCase(), editor.page.locator(".part.sidebar"));
   }
+
+  await editor.open(path.join(workspace, "qlora", "train.py"));
+  await editor.command("FlopLens: Dry-Run This Script");
+  await editor.page.locator(".quick-input-message", { hasText: "It runs in" }).waitFor();
+  await editor.answer("--batch 4");
+  await editor.panel.locator(".verdict.run").waitFor({ timeout: 120_000 });
+  await editor.panel.getByRole("tab", { name: "Layers" }).click();
+  await take("dry-run", editor.page);
 } finally {
   await editor.close();
   fs.rmSync(home, { recursive: true, force: true, maxRetries: 5 });

@@ -3,6 +3,7 @@ import path from "node:path";
 import { afterAll, afterEach, beforeAll, describe } from "vitest";
 import { root } from "../../scripts/setup.mjs";
 import { changes } from "./journeys/changes.mjs";
+import { dryRuns } from "./journeys/dryRuns.mjs";
 import { editing } from "./journeys/editing.mjs";
 import { interpreters } from "./journeys/interpreters.mjs";
 import { panel } from "./journeys/panel.mjs";
@@ -46,7 +47,7 @@ describe.skipIf(isSkipped)("VS Code", () => {
   });
 
   describe("trust", () => trust(world));
-  for (const journeys of [editing, changes, scenarios, panel, profiling, interpreters])
+  for (const journeys of [editing, changes, scenarios, panel, profiling, dryRuns, interpreters])
     describe(journeys.name, () => {
       // So that any group can be run by itself.
       beforeAll(() => world.editor.trustWorkspace());

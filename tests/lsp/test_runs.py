@@ -39,7 +39,10 @@ def test_opening_a_script_offers_a_run_and_starts_none(show, write):
     write("python train.py --batch 64", "README.md")
     script = show(TRAIN, "train.py")
     assert "▶ Dry run" in script.lens(TOP) and script.request("view") is None
-    assert [each["command"] for each in script.request("launches")] == ["train.py", "python train.py --batch 64"]
+    assert [each["command"] for each in script.request("launches")] == [
+        "train.py",
+        "python train.py --batch 64",
+    ]
 
 
 def test_the_script_and_the_models_file_show_the_run_and_follow_edits(editor, show, write, tmp_path):
@@ -69,5 +72,9 @@ def test_running_out_of_memory_and_failing_are_marked_on_their_lines(editor, sho
 
     script.type("size, 1000", "size, 999")
     until(lambda: "⚠ Fails" in script.lens(TOP))
-    until(lambda: [each["range"]["start"]["line"] for each in script.diagnostics()] == [script.line("loss = model")])
+    until(
+        lambda: (
+            [each["range"]["start"]["line"] for each in script.diagnostics()] == [script.line("loss = model")]
+        )
+    )
     script.request("clearRun")

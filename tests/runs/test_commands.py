@@ -18,7 +18,7 @@ batch = parser.parse_args().batch
 model = nn.Linear(4096, 4096, bias=False).cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(999):
-    optimizer.zero_grad(); model(torch.randn(batch, 1024, 4096, device="cuda")).sum().backward(); optimizer.step()
+    model(torch.randn(batch, 1024, 4096, device="cuda")).sum().backward(); optimizer.step(); model.zero_grad()
 print("<b>done</b>")
 """
 
@@ -46,13 +46,23 @@ def floplens(write, tmp_path, monkeypatch, capsys, session):
         ("uv run python -m train x=1", ("x=1",), 1, 1),
         ("torchrun --standalone --nproc_per_node=8 --nnodes 1:4 train.py -m", ("-m",), 8, 4),
         ("python -m torch.distributed.run --nproc-per-node 2 -m train", (), 2, 1),
-        ("cd . && accelerate launch --multi_gpu --num_processes 16 --num_machines 2 \\\r\n train.py", (), 8, 2),
+        (
+            "cd . && accelerate launch --multi_gpu --num_processes 16 --num_machines 2 \\\r\n train.py",
+            (),
+            8,
+            2,
+        ),
     ],
 )
 def test_a_launch_line(write, tmp_path, line, arguments, gpus, nodes):
     path = write("", "train.py")
     launch = launch_of(commands.split(line), str(tmp_path))
-    assert (launch.path, launch.command.arguments, launch.gpus, launch.nodes) == (str(path), arguments, gpus, nodes)
+    assert (launch.path, launch.command.arguments, launch.gpus, launch.nodes) == (
+        str(path),
+        arguments,
+        gpus,
+        nodes,
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +83,9 @@ def test_a_wrong_command_is_refused_with_its_cause(floplens, words, cause):
 
 
 def test_the_verdict_comes_first_and_the_scripts_options_stay_its_own(floplens):
-    status, printed, output = floplens("run", "--target", "t4", "--show-output", "--", "python", "train.py", "--batch", "2")
+    status, printed, output = floplens(
+        "run", "--target", "t4", "--show-output", "--", "python", "train.py", "--batch", "2"
+    )
     assert status == cli.OK and "<b>done</b>" in output
     assert printed.splitlines()[2].startswith("Fits on T4: 160 MiB of 1")
     assert "train.py:11" in printed and "2 samples a step" in printed
@@ -81,16 +93,24 @@ def test_the_verdict_comes_first_and_the_scripts_options_stay_its_own(floplens):
 
 def test_every_format_has_the_run_and_its_stages(floplens, tmp_path):
     names = ["run.json", "run.csv", "run.md", "run.html"]
-    floplens("run", "--target", "a100", *(f"--output={name}" for name in names), "-m", "train", "--batch", "2")
+    floplens(
+        "run", "--target", "a100", *(f"--output={name}" for name in names), "-m", "train", "--batch", "2"
+    )
     report, sheet, *pages = ((tmp_path / name).read_text(encoding="utf-8-sig") for name in names)
     assert [model["name"] for model in json.loads(report)["models"]] == ["Linear"]
     rows = list(csv.DictReader(io.StringIO(sheet)))
-    assert (rows[0]["name"], rows[-1]["model"], rows[-1]["name"]) == ("Verdict", "train: Linear", "train.py:11")
+    assert (rows[0]["name"], rows[-1]["model"], rows[-1]["name"]) == (
+        "Verdict",
+        "train: Linear",
+        "train.py:11",
+    )
     assert all("Fits on A100" in page and "train.py:11" in page for page in pages)
 
 
 def test_the_largest_value_that_fits_is_confirmed_by_runs(floplens, session, tmp_path):
-    report = json.loads(floplens("run", "--json", "--target", "t4", "--largest", "batch", "train.py", "--batch=2")[1])
+    report = json.loads(
+        floplens("run", "--json", "--target", "t4", "--largest", "batch", "train.py", "--batch=2")[1]
+    )
     value = report["run"]["largest"]["value"]
     verdicts = [
         session.run(f"train.py --batch {n}", tmp_path, "t4").to_dict()["run"]["memory"]["fit"]["verdict"]
@@ -124,6 +144,10 @@ def test_a_budget_on_the_peak_does_not_pass_on_half_a_run(floplens, write):
 
 def test_launch_scripts_give_their_commands(write, tmp_path):
     script = write("", "src/train.py")
-    shell = 'BS="16"\r\nexport N=${N:-4}\r\ntorchrun --nproc-per-node $N \\\r\n  src/train.py --batch ${BS} "$@" 2>&1 | tee log\r\npython src/train.py $UNKNOWN'
+    lines = ['BS="16"', "export N=${N:-4}", "torchrun --nproc-per-node $N \\"]
+    lines += ['  src/train.py --batch ${BS} "$@" 2>&1 | tee log', "python src/train.py $UNKNOWN"]
+    shell = "\r\n".join(lines)
     found = launches.starting(str(script), str(tmp_path), [str(write(shell, "jobs/go.sh"))])
-    assert [(each.command, each.line) for each in found] == [("torchrun --nproc-per-node 4 src/train.py --batch 16", 3)]
+    assert [(each.command, each.line) for each in found] == [
+        ("torchrun --nproc-per-node 4 src/train.py --batch 16", 3)
+    ]

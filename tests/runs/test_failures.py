@@ -19,7 +19,10 @@ def test_a_failure_names_the_users_line(dry):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()", "required: data"),
+        (
+            "import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()",
+            "required: data",
+        ),
         ("print('nothing to see')", "without calling a model"),
         ("import not_installed", "`not_installed`, which is not installed"),
         ("for x in", "SyntaxError"),
@@ -58,7 +61,10 @@ print(open("log.txt").read(), multiprocessing.Pool(4).map(abs, [-1]), os.environ
 
 
 def test_a_condition_that_stops_the_script_gets_its_other_answer(dry):
-    guarded = TRAIN.replace("optimizer.step()", "\n    if model.weight.grad.isfinite().all(): optimizer.step()\n    else: raise ValueError")
+    guarded = TRAIN.replace(
+        "optimizer.step()",
+        "\n    if model.weight.grad.isfinite().all(): optimizer.step()\n    else: raise ValueError",
+    )
     assert dry(guarded)["train"]["cost"]["macs"] == 2 * 8 * 64 * 64
 
 
@@ -77,7 +83,10 @@ def test_without_its_data_it_gives_the_model_with_its_optimizer_and_a_guessed_ba
     main(parser.parse_args())
     """
     run = dry(source, "--batch-size", "48", status="error")
-    assert (run["error"]["line"], run["error"]["message"]) == (8, "The script's data is not here: data/train.npy")
+    assert (run["error"]["line"], run["error"]["message"]) == (
+        8,
+        "The script's data is not here: data/train.npy",
+    )
     assert (run["guessed"], run["verdict"], run["train"]["input_shapes"][0][0]) == (True, "fits so far", 48)
     assert run["memory"]["optimizer_bytes"] == run["memory"]["weights_bytes"]
     assert "is a guess, but its size is the script's" in run["notes"] and "num_classes = " in run["notes"]

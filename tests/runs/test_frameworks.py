@@ -72,7 +72,8 @@ def test_trl_with_lora_on_a_data_set(dry, llama, write):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
     from trl import SFTConfig, SFTTrainer
-    words = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")), eos_token="b")
+    vocabulary = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    words = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="b")
     settings = SFTConfig("out", per_device_train_batch_size=4, dataset_num_proc=4)
     data = load_dataset("json", data_files="data.jsonl", split="train")
     adapter = LoraConfig(r=8, target_modules=["q_proj"])
@@ -125,7 +126,11 @@ def test_lightning_under_hydra(dry, write):
 
 
 def test_a_diffusion_pipeline_from_its_configs(dry, write):
-    index = {"_class_name": "DDPMPipeline", "unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
+    index = {
+        "_class_name": "DDPMPipeline",
+        "unet": ["diffusers", "UNet2DModel"],
+        "scheduler": ["diffusers", "DDPMScheduler"],
+    }
     write(json.dumps(index), "ddpm/model_index.json")
     write(json.dumps({"_class_name": "DDPMScheduler"}), "ddpm/scheduler/scheduler_config.json")
     write(json.dumps({"_class_name": "UNet2DModel", "sample_size": 64}), "ddpm/unet/config.json")

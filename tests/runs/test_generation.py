@@ -9,7 +9,8 @@ class Model(nn.Module):
     block_size = 64
     def __init__(self, static=0):
         super().__init__()
-        self.embed, self.mix, self.head = nn.Embedding(1000, 128), nn.Linear(128, 256, bias=False), nn.Linear(128, 1000, bias=False)
+        self.embed, self.mix = nn.Embedding(1000, 128), nn.Linear(128, 256, bias=False)
+        self.head = nn.Linear(128, 1000, bias=False)
         self.register_buffer("store", torch.zeros(2, 1, static, 256))
     def forward(self, tokens, cache=None, at=None):
         x = self.embed(tokens)[:, None]
@@ -33,7 +34,9 @@ def generate(dry, loop):
     return dry(MODEL + textwrap.dedent(loop))
 
 
-@pytest.mark.parametrize("head", ["for _ in range(2001):", "while text.shape[1] < 2011:", "for _ in stream():"])
+@pytest.mark.parametrize(
+    "head", ["for _ in range(2001):", "while text.shape[1] < 2011:", "for _ in stream():"]
+)
 def test_a_cache_that_grows(dry, head):
     body = "new = model(new, cache).argmax(-1, keepdim=True); text = torch.cat([text, new], 1)"
     run = generate(
@@ -67,7 +70,9 @@ def test_a_cache_that_is_allocated_beforehand(dry):
     run = generate(dry, loop)
     assert (run["prefill"]["cost"]["macs"], run["decode"]["cost"]["macs"]) == (macs(10, 512), macs(1, 512))
     assert (run["decode"]["repeats"], run["memory"]["cache_bytes"]) == (500, 2 * 512 * 256 * 4)
-    assert run["memory"]["longest_context"] == pytest.approx((79 * 2**30 / 1.1) / (2 * 256 * 4 + 16), rel=0.01)
+    assert run["memory"]["longest_context"] == pytest.approx(
+        (79 * 2**30 / 1.1) / (2 * 256 * 4 + 16), rel=0.01
+    )
 
 
 def test_a_text_that_is_cropped_in_the_place_of_a_cache(dry):
@@ -81,7 +86,11 @@ def test_a_text_that_is_cropped_in_the_place_of_a_cache(dry):
     """
     run = generate(dry, loop)
     lengths = [min(10 + n, 64) for n in range(1, 300)]
-    assert (run["prefill"]["repeats"], run["decode"]["repeats"], run["memory"]["cache_bytes"]) == (10, 2990, 0)
+    assert (run["prefill"]["repeats"], run["decode"]["repeats"], run["memory"]["cache_bytes"]) == (
+        10,
+        2990,
+        0,
+    )
     assert run["decode"]["cost"]["macs"] == pytest.approx(sum(macs(n, n) for n in lengths) / 299, rel=1e-4)
 
 
@@ -111,7 +120,8 @@ def test_a_few_tokens_give_the_peak_and_the_work_of_tracing_all(dry, llama):
     inside = """
     class Whole(nn.Module):
         def __init__(self): super().__init__(); self.model = model
-        def forward(self, prompt): return model.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, max_new_tokens=60)
+        def forward(self, prompt):
+            return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=60)
     Whole()(prompt)
     """
     folded, whole = dry(source), dry(source.rpartition("print")[0] + textwrap.dedent(inside))

@@ -40,8 +40,8 @@ def test_a_loop_ends_by_itself(dry, loop):
 @pytest.mark.parametrize(
     "loop",
     [
-        "for _ in range(99):\n    for micro in range(24): model(batch()).sum().backward()\n    optimizer.step()",
-        "for n in range(1, 10**6):\n    model(batch()).sum().backward()\n    if n % 24 == 0: optimizer.step()",
+        "while True:\n    for micro in range(24): model(batch()).sum().backward()\n    optimizer.step()",
+        "for n in range(1, 9999):\n  model(batch()).sum().backward()\n  if n % 24 == 0: optimizer.step()",
     ],
 )
 def test_a_step_has_all_its_micro_batches(dry, loop):
@@ -74,7 +74,11 @@ def test_a_critic_that_steps_more_often_gives_two_forms_of_step(dry):
 
 
 def test_a_second_training_with_larger_batches_is_seen(dry):
-    run = dry(script(SGD, f"for _ in range(999): STEP\nfor _ in range(999): {STEP.replace('batch()', 'batch(640)')}"))
+    run = dry(
+        script(
+            SGD, f"for _ in range(999): STEP\nfor _ in range(999): {STEP.replace('batch()', 'batch(640)')}"
+        )
+    )
     assert [stage["cost"]["macs"] for stage in run["stages"]] == [20 * PRODUCT, 2 * PRODUCT]
 
 
@@ -101,14 +105,21 @@ def test_a_teacher_is_part_of_the_step_and_a_first_evaluation_is_not(dry):
             with torch.no_grad(): model(batch(8))
     """
     run = dry(script(SGD, taught))
-    assert [(s["kind"], s["cost"]["macs"]) for s in run["stages"]] == [("train", 3 * PRODUCT), ("forward", PRODUCT // 8)]
+    assert [(s["kind"], s["cost"]["macs"]) for s in run["stages"]] == [
+        ("train", 3 * PRODUCT),
+        ("forward", PRODUCT // 8),
+    ]
 
 
-@pytest.mark.parametrize("keep", ["kept.append(model(batch()))", "kept = [torch.cat([*kept, model(batch())])]"])
+@pytest.mark.parametrize(
+    "keep", ["kept.append(model(batch()))", "kept = [torch.cat([*kept, model(batch())])]"]
+)
 def test_what_an_evaluation_keeps_on_the_gpu_counts_for_all_its_batches(dry, keep):
     run = dry(script(START, f"kept = []\nwith torch.no_grad():\n    for _ in range(1000): {keep}"))
     copies = 2 if "cat" in keep else 1
-    assert run["memory"]["peak_bytes"] == pytest.approx(WEIGHTS + copies * 1000 * BATCH * WIDTH * 4, rel=0.003)
+    assert run["memory"]["peak_bytes"] == pytest.approx(
+        WEIGHTS + copies * 1000 * BATCH * WIDTH * 4, rel=0.003
+    )
 
 
 @pytest.mark.parametrize("keep", ["states.append(model(batch()))", "states += [model(batch())]"])
@@ -213,8 +224,10 @@ def test_a_loader_gives_real_samples_and_its_copy_is_shown_apart(dry):
     import numpy
     class Data(torch.utils.data.Dataset):
         def __len__(self): return 2_000_000
-        def __getitem__(self, at): return torch.from_numpy(numpy.ones((32, 1024), "float32"))[: 4 * int(torch.ones(4).sum())]
-    for x in torch.utils.data.DataLoader(Data(), 64, shuffle=True, num_workers=8, pin_memory=True, persistent_workers=True):
+        def __getitem__(self, at):
+            return torch.from_numpy(numpy.ones((32, 1024), "float32"))[: 4 * int(torch.ones(4).sum())]
+    options = dict(shuffle=True, num_workers=8, pin_memory=True, persistent_workers=True)
+    for x in torch.utils.data.DataLoader(Data(), 64, **options):
         optimizer.zero_grad(); model(x.cuda()).sum().backward(); optimizer.step()
     """
     run = dry(script(SGD, loading))
@@ -235,3 +248,15 @@ def test_the_peak_on_the_cpu_is_that_of_a_real_run(dry):
     run = dry(convolutional, target="cpu", measure=True)
     assert run["memory"]["peak_bytes"] == pytest.approx(run["measurement"]["peak_bytes"], rel=0.03)
     assert run["train"]["cost"]["measured_s"] > 0
+
+
+@pytest.mark.parametrize("update", ["weights.data -= weights.grad", "optimizer.step()"])
+def test_weights_that_belong_to_no_layer_count(dry, update):
+    loose = f"""
+    weights = torch.randn(512, 1024, device="cuda", requires_grad=True)
+    optimizer = {"torch.optim.SGD([weights], 0.1)" if "step" in update else None}
+    for _ in range(10**6):
+        (torch.randn(64, 512, device="cuda") @ weights).sum().backward(); {update}
+    """
+    run = dry(loose)
+    assert (run["train"]["cost"]["params"], run["memory"]["weights_bytes"]) == (512 * 1024, 4 * 512 * 1024)

@@ -21,6 +21,7 @@ from floplens.protocol.trace import CACHE, DEVICE, OPTIMIZER_STATE, PAGED, WEIGH
 from floplens.source.scenario import FOUND, GUESSED, Scenario
 
 MAX_STAGES_OF_A_KIND = 4
+_WRAPPED = ("_orig_mod", "module")
 _COLLECTIVES = {
     "allgather": "all_gather",
     "reducescatter": "reduce_scatter",
@@ -46,6 +47,14 @@ class Largest(NamedTuple):
     value: int | None
     """0 if none fits, and None if it could not be found."""
     obstacle: str = ""
+
+
+def _class_of(trace: Trace) -> str:
+    """Of its model, inside the wrappers of `torch.compile`, DDP and FSDP."""
+    layer = trace.layers[0]
+    while len(layer.children) == 1 and trace.layers[layer.children[0]].path.endswith(_WRAPPED):
+        layer = trace.layers[layer.children[0]]
+    return layer.type
 
 
 @dataclass
@@ -107,7 +116,9 @@ class Run:
         result = self.result
         if result.failure is None and not result.stages:
             return Failure("The script ran to its end without calling a model", self.launch.path)
-        return None if result.stages and result.has_done_its_work and not result.is_guessed else result.failure
+        return (
+            None if result.stages and result.has_done_its_work and not result.is_guessed else result.failure
+        )
 
     @cached_property
     def _traces(self) -> StageTraces:
@@ -115,9 +126,7 @@ class Run:
 
     def _model(self, stage: Stage, only: Root | None = None) -> Model:
         trace, roots = self._traces.of(stage, only), [only] if only else self._traces.roots_of(stage)
-        name = (
-            trace.layers[0].type if len(roots) == 1 else " and ".join(root.name for root in roots) or "Script"
-        )
+        name = _class_of(trace) if len(roots) == 1 else " and ".join(root.name for root in roots) or "Script"
         origin = GUESSED if self.result.is_guessed else FOUND
         covers = sorted({name for call in trace.calls for name in trace.layers[call.layer].classes})
         result = Result(
@@ -150,7 +159,8 @@ class Run:
             roots = self._traces.roots_of(each.stage)
             for root in roots:
                 if root not in found:
-                    found[root] = each.model if len(roots) == 1 else self._model(each.stage, root)
+                    is_all = len(roots) == 1 and not self._trace.layers[0].parameters
+                    found[root] = each.model if is_all else self._model(each.stage, root)
         return list(found.values())
 
     # Memory

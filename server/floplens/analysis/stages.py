@@ -49,8 +49,8 @@ class StageTraces:
         self._owners = {layer: root for root, members in self._members.items() for layer in members}
 
     def roots_of(self, stage: Stage) -> list[Root]:
-        calls = self.trace.calls[slice(*stage.calls)]
-        return list(dict.fromkeys(self._owners[call.layer] for call in calls if call.layer in self._owners))
+        called = (call.layer for call in self.trace.calls[slice(*stage.calls)] if call.parent == 0)
+        return list(dict.fromkeys(self._owners[layer] for layer in called if layer in self._owners))
 
     def loading_rows(self, stage: Stage) -> set[int]:
         """Those that make a batch, and outside the models those that run on a GPU's host or copy from it."""
@@ -73,10 +73,12 @@ class StageTraces:
         kernels = (self.trace.kernels[self.trace.rows.kernel[row]] for row in self.loading_rows(stage))
         return [kernel for kernel in kernels if kernel.runs_on == LINK]
 
-    def _layers(self, roots: Sequence[Root], called: Iterable[int]) -> tuple[list[Layer], dict[int, int]]:
-        """Several models become the children of one layer."""
+    def _layers(
+        self, roots: Sequence[Root], called: Iterable[int], with_script: bool
+    ) -> tuple[list[Layer], dict[int, int]]:
+        """Several models, or one beside the script's own weights, become the children of one layer."""
         own = [layer for root in roots for layer in self._members[root]]
-        is_one = len(roots) == 1
+        is_one = len(roots) == 1 and not with_script
         numbers = _numbered([*[0] * (not is_one), *own, *called])
         layers = []
         for old in numbers:
@@ -94,9 +96,14 @@ class StageTraces:
         kept: dict[int, Call] = {}
         for number in range(*stage.calls):
             call = trace.calls[number]
-            if only is None or call.parent in kept or self._owners.get(call.layer) == only:
+            if (
+                only is None
+                or call.parent in kept
+                or (not call.parent and self._owners.get(call.layer) == only)
+            ):
                 kept[number] = call
-        layers, layer_numbers = self._layers(roots, (call.layer for call in kept.values()))
+        with_script = stage.kind == "train" and only is None and bool(trace.layers[0].parameters)
+        layers, layer_numbers = self._layers(roots, (call.layer for call in kept.values()), with_script)
         starts_at_root = any(layer_numbers[call.layer] == 0 for call in list(kept.values())[:1])
         call_numbers = _numbered([*[0] * (not starts_at_root), *kept])
 
@@ -135,7 +142,10 @@ class StageTraces:
             [kernel_numbers[number] for number in kernels],
             [call_numbers.get(number, 0) for number in rows.call[first:end]],
             [site_numbers[number] for number in rows.site[first:end]],
-            *(column[first:end] for column in (rows.phase, rows.stream, rows.reads, rows.writes)),
+            rows.phase[first:end],
+            rows.stream[first:end],
+            rows.reads[first:end],
+            rows.writes[first:end],
         )
         return trace._replace(
             kernels=[

@@ -28,7 +28,7 @@ def _next_batch(peaks: Mapping[int, int], room: int, fits: int, too_large: int) 
 
 
 def largest(peaks: dict[int, int], room: int, peak_at: Callable[[int], int | None]) -> int | None:
-    """The size that fits while the next does not. `peaks` has at least one, and gains those that are tried."""
+    """The size that fits while the next does not. `peaks` has one at least, and gains those tried."""
     for _ in range(MAX_BATCH_TRACES):
         fits = max((size for size, peak in peaks.items() if peak <= room), default=0)
         too_large = min((size for size, peak in peaks.items() if peak > room), default=MAX_BATCH + 1)

@@ -1,4 +1,4 @@
-"""Profiles source files and dry-runs scripts from Python, with workers that stay warm from one call to the next."""
+"""Profiles source files and dry-runs scripts, with workers that stay warm from one call to the next."""
 
 import os
 import sys
@@ -181,7 +181,7 @@ class Session:
         `every_gpu` and `largest`, which names an argument of the script, each take further dry runs.
         `fetch` allows it to download a Hugging Face model's config and tokenizer.
         """
-        words = commands.split(argv) if isinstance(argv, str) else list(map(os.fspath, argv))
+        words = commands.split(argv) if isinstance(argv, str) else list(map(os.fsdecode, argv))
         values = {"target": target, "timeout": timeout_s, "device": device}
         launch, settings = configuration.for_run(words, os.fspath(cwd or os.getcwd()), values, gpus, nodes)
         if largest is not None:

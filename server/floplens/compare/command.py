@@ -135,7 +135,7 @@ def _of_run(
 def compare(
     names: Sequence[str], options: Mapping[str, Any], is_run: bool = False
 ) -> tuple[str, list[Comparison]]:
-    """`names` are two reports, or a source or a command and up to two revisions. Also names the earlier side."""
+    """`names` are two reports, or a source or a command and up to two revisions. Names the earlier too."""
     first, *rest = names
     if _is_report(first) and not is_run:
         if len(rest) != 1 or not _is_report(rest[0]):

@@ -13,8 +13,8 @@ RUN_TIMEOUT_S = 120.0
 MAX_RANKS = 2**20
 _FOR_ACCELERATE = ("mixed_precision", "gradient_accumulation_steps")
 """The options of `accelerate launch` that it passes on as variables of the same names."""
-_WITHOUT_EFFECT = """num_processes num_machines machine_rank main_process_ip main_process_port multi_gpu gpu_ids debug
-    num_cpu_threads_per_process dynamo_backend rdzv_backend max_restarts q quiet""".split()
+_WITHOUT_EFFECT = """num_processes num_machines machine_rank main_process_ip main_process_port multi_gpu
+    gpu_ids debug num_cpu_threads_per_process dynamo_backend rdzv_backend max_restarts q quiet""".split()
 
 
 class Launch(NamedTuple):

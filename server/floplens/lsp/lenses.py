@@ -138,7 +138,8 @@ def _of_run(document: Document) -> Iterator[types.Command]:
         else:
             own = stages[0].model.figures
             assert own is not None
-            title = f"{runs.verdict(run)} | {stages[0].result.anchor.lower()} ~{units.duration(own.total.forecast_s)}"
+            time = units.duration(own.total.forecast_s)
+            title = f"{runs.verdict(run)} | {stages[0].result.anchor.lower()} ~{time}"
         owner = "" if is_its_script else f"Dry run of {os.path.basename(shown.script)}: "
         yield _command(
             owner + _joined(document, stages[0], [title]), SHOW_PANEL, document, stages[0].result.anchor

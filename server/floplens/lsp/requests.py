@@ -145,9 +145,9 @@ class Requests:
         if document is not None and document.broken:
             return {"error": "The file has a syntax error"}
         name = getattr(params, "name", None)
-        entry = document and (
-            document.stage_for(name) or await self._current_entry(document, name, _line(params))
-        )
+        entry = document.stage_for(name) if document else None
+        if document is not None and entry is None:
+            entry = await self._current_entry(document, name, _line(params))
         if document is None or entry is None or document.is_stale(entry):
             return {"error": "The model has not been counted, so there is nothing to export"}
         model = replace(entry.model, wanted_advice=document.settings.advice)

@@ -186,7 +186,7 @@ def view(document: Document, entry: Entry) -> editor.View:
         "measurement": None,
         "baseline": None,
         "pinned": document.pinned,
-        "run": entry.run and _run(entry.run, entry, own_places),
+        "run": _run(entry.run, entry, own_places) if entry.run else None,
     }
     if entry.run and entry.run.fit:
         plain["fit"] = {"verdict": entry.run.fit.verdict, "text": runs.verdict(entry.run)}

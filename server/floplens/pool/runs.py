@@ -25,7 +25,8 @@ _FETCH = """
 import sys, huggingface_hub
 kept = ["*config*.json", "*tokenizer*", "*vocab*", "*merges.txt", "*_tokens*.json", "*.model", "*.tiktoken",
         "*chat_template*", "model_index.json"]
-huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=kept, ignore_patterns=["*.safetensors", "*.bin", "*.pt*", "*.onnx", "*.ckpt"])
+weights = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.onnx", "*.ckpt"]
+huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=kept, ignore_patterns=weights)
 """
 
 
@@ -42,7 +43,7 @@ def output_of(scratch: str) -> str:
 
 
 def fetch(python: str, repository: str) -> None:
-    """Puts a model's config and tokenizer into the Hugging Face cache, and never its weights. Raises ValueError."""
+    """Puts a model's config and tokenizer into the Hugging Face cache. Raises ValueError."""
     try:
         done = subprocess.run(
             [python, "-c", _FETCH, repository],
@@ -89,7 +90,7 @@ class DryRun:
             worker.kill()
 
     def run(self, pool: Pool) -> RunResult:
-        """Where no attempt gets through, the first failure is the one that is told. Raises Cancelled or Unusable."""
+        """Where no attempt gets through, the first failure is told. Raises Cancelled or Unusable."""
         self.reads, attempt, failed = Reads({self.launch.path: stamp(self.launch.path)}), Attempt(), None
         fetched = {""}
         for _ in range(MAX_ATTEMPTS):
@@ -154,6 +155,7 @@ def request_for(job: str, launch: Launch, options: Options, buffers: text.Buffer
         "do": "run",
         "job": f"floplens.worker.dryrun.{job}",
         "command": launch.command,
+        "gpus": launch.gpus,
         "folder": launch.folder,
         "path": launch.path,
         "environment": dict(launch.environment),

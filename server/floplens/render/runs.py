@@ -1,9 +1,9 @@
 """What every report of a dry run says first: whether it fits, and how long its stages take."""
 
-from itertools import groupby
-from operator import itemgetter
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 
 from floplens.analysis.memory import Memory
 from floplens.analysis.runs import Largest, Run, StageFigures
@@ -37,7 +37,8 @@ def verdict(run: Run) -> str:
     if run.fit is None:
         return "No figures"
     sizes = f"{units.size(run.memory.peak_bytes)} of {units.size(run.fit.capacity_bytes)}"
-    guess = ", with a guessed batch" * run.result.is_guessed
+    guess = " with a guessed batch" * run.result.is_guessed
+    guess += " without torch.compile" * run.result.is_uncompiled
     return f"{run.fit.verdict.capitalize()} on {machine(run)}{guess}: {sizes}"
 
 
@@ -82,7 +83,8 @@ def _stage(run: Run, each: StageFigures) -> str:
     text = ", ".join(filter(None, parts)) + (f" ({what})" if what else "")
     for time_of in run.measurement.times if run.measurement else ():
         if time_of.stage == each.number and run.measurement:
-            text += f". Measured on {run.measurement.device}: {units.duration(time_of.median_s)}, the median of {time_of.runs}"
+            median = f"{units.duration(time_of.median_s)}, the median of {time_of.runs}"
+            text += f". Measured on {run.measurement.device}: {median}"
     return text
 
 
@@ -90,12 +92,8 @@ def _memory(run: Run, base: str | None) -> Iterator[Fact]:
     assert run.fit is not None
     memory, fit = run.memory, run.fit
     if (overflow := run.overflow) is not None:
-        yield (
-            "Runs out",
-            f"{_moment(run, overflow, base)}, holding {wording.memory_parts(overflow._replace(host_peak_bytes=0), ', ')}".strip(
-                ", "
-            ),
-        )
+        held = wording.memory_parts(overflow._replace(host_peak_bytes=0), ", ")
+        yield "Runs out", f"{_moment(run, overflow, base)}, holding {held}".strip(", ")
     yield (
         "Peak memory",
         f"{units.size(memory.peak_bytes)} {_moment(run, memory, base)}: {wording.memory_parts(memory, ', ')}",
@@ -109,7 +107,8 @@ def _memory(run: Run, base: str | None) -> Iterator[Fact]:
     if paged := run.most_bytes["paged"]:
         yield (
             "Paged",
-            f"{units.size(paged)} of optimizer state beside that. Where it has no room it moves to the host, in time that is not counted",
+            f"{units.size(paged)} of optimizer state beside that. Where it has no room it moves to the host, "
+            "in time that is not counted",
         )
     if cache := run.most_bytes["cache"]:
         context_tokens = max(stage.context for stage in run.result.stages)
@@ -151,7 +150,7 @@ def facts(run: Run, base: str | None = None) -> Iterator[Fact]:
         for sent in each.collectives:
             yield (
                 "",
-                f"{sent.operator} among {sent.ranks:,} ranks: {units.size(sent.bytes)} in {sent.calls:,} calls",
+                f"{sent.operator} among {sent.ranks:,} ranks: {units.size(sent.bytes)}, {sent.calls:,} calls",
             )
     if loading := _loading(run):
         yield "Loading", loading
@@ -198,9 +197,6 @@ def summary(run: Run, base: str | None = None) -> list[Fact]:
     if run.fit is not None:
         found += [("Verdict", verdict(run)), *facts(run, base), *remarks(run, base)]
     for trial in run.on_other_gpus:
-        figures = (
-            trial.error
-            or f"{trial.verdict}: {units.size(trial.peak_bytes or 0)}, ~{units.duration(trial.forecast_s or 0)}"
-        )
-        found.append((f"On {trial.label}", figures))
+        figures = f"{units.size(trial.peak_bytes or 0)}, ~{units.duration(trial.forecast_s or 0)}"
+        found.append((f"On {trial.label}", trial.error or f"{trial.verdict}: {figures}"))
     return found

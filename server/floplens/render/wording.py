@@ -123,7 +123,7 @@ def costliest_lines(figures: Figures, most: int, base: str | None = None) -> lis
     return [["Line", "Output", "Runs", "Own FLOPs", f"On {figures.target.label}", "Share of time"], *rows]
 
 
-def _sizes(figures: Figures, total: Cost) -> Iterator[Fact]:
+def _sizes(figures: Figures, total: Cost, has_one_input: bool) -> Iterator[Fact]:
     trace = figures.trace
     leaves = [call for call in trace.calls if not trace.layers[call.layer].children and not call.recomputed]
     outputs = (
@@ -143,7 +143,8 @@ def _sizes(figures: Figures, total: Cost) -> Iterator[Fact]:
         "Weights": (total.params, total.weight_bytes),
         **({"Buffers": buffers} if buffers[0] else {}),
     }.items():
-        yield name, f"{elements:,} elements, {units.size(nbytes)}"
+        if name != "Input" or has_one_input:
+            yield name, f"{elements:,} elements, {units.size(nbytes)}"
 
 
 def memory_parts(memory: Memory, separator: str) -> str:
@@ -182,7 +183,7 @@ def totals(model: Model, figures: Figures, base: str | None = None) -> list[Fact
             f"{total.params:,} ({total.trainable_params:,} trainable, "
             f"{total.params - total.trainable_params:,} not)",
         ),
-        *_sizes(figures, total),
+        *_sizes(figures, total, not model.result.stage),
         ("Arithmetic", bound + ", ".join(units.quantity(*count) for count in counts)),
         (
             "Traffic",

@@ -1,7 +1,5 @@
 """Tells whether a script has failed for want of a file, and of which."""
 
-from floplens.source.project import is_within
-from floplens.worker.machine.offline import NoWeights
 import os
 import re
 import traceback
@@ -10,7 +8,9 @@ from types import FrameType
 
 from torch.utils.data import Dataset
 
+from floplens.source.project import is_within
 from floplens.worker.machine.files import disk
+from floplens.worker.machine.offline import NoWeights
 
 _REPOSITORY = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
 
@@ -40,6 +40,12 @@ def _has_all(name: str, error: BaseException) -> bool:
     return not in_tokenizer and not any(isinstance(each, OSError) for each in causes(error))
 
 
+def _checks_path(error: BaseException) -> bool:
+    """Whether it comes from an `assert` that a file is there."""
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return isinstance(error, AssertionError) and bool(re.search("exists|is_?file|is_?dir", line))
+
+
 def data(error: BaseException) -> str | None:
     """Words for the data that it lacks, or None if it has failed for another reason."""
     for each in causes(error):
@@ -52,9 +58,11 @@ def data(error: BaseException) -> str | None:
     if unread := next((value.path for value in values if isinstance(value, NoWeights) and value.path), None):
         return unread
     owners = (frame.f_locals.get("self") for frame in _frames(error) if frame.f_code.co_name == "__init__")
-    roots = [os.path.abspath(str(vars(each).get("root") or "")) for each in owners if isinstance(each, Dataset)]
+    roots = [
+        os.path.abspath(str(vars(each).get("root") or "")) for each in owners if isinstance(each, Dataset)
+    ]
     absent = [path for path, was in disk.reads.items() if was is False and "__pycache__" not in path]
     near = [path for path in absent if any(is_within(path, folder) for folder in (*roots, os.getcwd()))]
-    if any(isinstance(each, OSError) for each in causes(error)) or (near and (roots or type(error) is AssertionError)):
+    if any(isinstance(each, OSError) for each in causes(error)) or (near and (roots or _checks_path(error))):
         return os.path.relpath(max(near[-4:], key=len)) if near else "what it would download"
     return None

@@ -103,7 +103,9 @@ class Batches:
         finally:
             fetcher.collate_fn = collate
         row, seconds = len(self._loops.progress.recording.rows), (time.perf_counter() - began_s) / share
-        self._batches.append(_Batch(row, len(indices) if fetcher.auto_collation else 0, seconds, self._workers))
+        self._batches.append(
+            _Batch(row, len(indices) if fetcher.auto_collation else 0, seconds, self._workers)
+        )
         return collate(samples)
 
     def samples_in(self, first_row: int, end_row: int) -> int:
@@ -118,7 +120,7 @@ class Batches:
 
 
 def first_rows(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-    """`map` and `filter` of Hugging Face's data sets. The result of the first rows is repeated to full length."""
+    """`map` and `filter` of Hugging Face's data sets. What the first rows give is repeated."""
     kwargs, rows = {**kwargs, "num_proc": None}, len(dataset)
     if rows <= ROWS_PREPARED:
         return modes.for_real(original, dataset, *args, **kwargs)

@@ -24,7 +24,7 @@ class Course(NamedTuple):
     """For how many more steps the context grows, before a window stops it."""
 
     def value(self, values: Sequence[int], steps: float, squares: float | None = None) -> int:
-        """Of what had those in the last three steps, `steps` later. For a mean, give that of t(t + 1) / 2 too."""
+        """From those of the last three steps, t `steps` later. A mean needs that of t(t + 1) / 2 too."""
         first, second, last = values
         before, now = second - first, last - second
         if now <= 0:

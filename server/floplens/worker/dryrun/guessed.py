@@ -67,7 +67,9 @@ def _named_values(scope: Scope) -> Iterator[tuple[str, Any]]:
             yield name, value
             if isinstance(value, dict) or type(value).__name__.endswith(_HOLDERS):
                 fields = value if hasattr(value, "items") else getattr(value, "__dict__", {})
-                keys = (key for key in list(fields) if _BATCH.fullmatch(str(key)) or _LENGTH.fullmatch(str(key)))
+                keys = (
+                    key for key in list(fields) if _BATCH.fullmatch(str(key)) or _LENGTH.fullmatch(str(key))
+                )
                 yield from ((key, fields[key]) for key in keys)
 
 
@@ -76,14 +78,26 @@ def hints(scope: Scope, skipped: Iterable[Line]) -> Hints:
     sizes = [(name, value) for name, value in values if type(value) is int and value > 0]
     code = "".join(line for file, at in skipped for line in linecache.getlines(file)[at - 1 : at + 3])
     sizes += [("batch_size", int(written)) for written in re.findall(r"batch_size *= *(\d+)", code)]
-    steps = [step for _, value in values if type(value).__name__ == "Compose" for step in vars(value).get("transforms", ())]
+    steps = [
+        step
+        for _, value in values
+        if type(value).__name__ == "Compose"
+        for step in vars(value).get("transforms", ())
+    ]
     crops = [step.size for step in steps if "Crop" in type(step).__name__ and hasattr(step, "size")]
-    batch, length = (next((n for name, n in sizes if kind.fullmatch(name)), None) for kind in (_BATCH, _LENGTH))
+    batch, length = (
+        next((n for name, n in sizes if kind.fullmatch(name)), None) for kind in (_BATCH, _LENGTH)
+    )
     return Hints(batch, length, tuple(crops[0]) if crops and isinstance(crops[0], (tuple, list)) else ())
 
 
 def find_input(
-    runtime: Runtime, request: wire.Message, simulation: Simulation, scope: Scope, model: nn.Module, known: Hints
+    runtime: Runtime,
+    request: wire.Message,
+    simulation: Simulation,
+    scope: Scope,
+    model: nn.Module,
+    known: Hints,
 ) -> Callable[[], Subject]:
     """A function that makes a batch. Raises what the likeliest input does."""
     options = request["options"]._replace(train=True)

@@ -58,6 +58,7 @@ class Job:
         self._model: nn.Module | None = None
         self._hints = guessed.Hints()
         self._is_guessed = False
+        self.simulation.gpu_count = request["gpus"]
         self.simulation.answers.reversed.update(self.attempt.reversed)
         if self.attempt.computes_more:
             self.simulation.set_realism(GENEROUS)
@@ -117,10 +118,14 @@ class Job:
 
     def _result(self) -> RunResult:
         self.runtime.guard.lift()
-        return self.watch.result()._replace(is_guessed=self._is_guessed)
+        return self.watch.result()._replace(
+            is_guessed=self._is_guessed, is_uncompiled=self.simulation.asked_to_compile
+        )
 
     def _with_whole_loops(self) -> Attempt:
-        return self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.worth_running_whole}))
+        return self.attempt._replace(
+            whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.worth_running_whole})
+        )
 
     def _failed(self, error: BaseException) -> RunResult:
         """It also says what to try next, where the failure may be our own doing."""
@@ -148,14 +153,17 @@ class Job:
             self.next_attempt = self._with_whole_loops()
         elif not progress.is_over and untried and len(attempt.reversed) < MAX_REVERSALS:
             self.next_attempt = attempt._replace(reversed=[*attempt.reversed, *untried])
-        in_model, has_read = hasattr(error, "floplens_layer"), any(a.about_data for a in progress.recording.assumptions)
+        in_model, has_read = (
+            hasattr(error, "floplens_layer"),
+            any(a.about_data for a in progress.recording.assumptions),
+        )
         is_after = has_read and not (in_model or progress.optimizers or progress.backwards or lacks)
         return result._replace(failure=failure, has_done_its_work=result.has_done_its_work or is_after)
 
     # Without data
 
     def _skip(self, line: int, guess: str = "", value: int | None = None) -> int | None:
-        """A statement has failed. Half a model would give wrong figures, so one in a model goes on failing."""
+        """A statement has failed. One in a model is not passed over: half a model gives wrong figures."""
         frame, error = sys._getframe(1), sys.exc_info()[1]
         assert error is not None
         if isinstance(frame.f_locals.get("self"), (nn.Module, Dataset)) or self._is_guessed:
@@ -163,8 +171,8 @@ class Job:
         self._skipped[frame.f_code.co_filename, line] = guess
         self.watch.loops.skips += 1
         self._model = guessed.largest_model(self.watch) or self._model
-        found = guessed.hints(self.scope, self._skipped)
-        self._hints = guessed.Hints(*(new or old for new, old in zip(found, self._hints, strict=True)))
+        new, old = guessed.hints(self.scope, self._skipped), self._hints
+        self._hints = guessed.Hints(new.batch or old.batch, new.length or old.length, new.sides or old.sides)
         if self._model is not None and self.watch.progress.optimizers and not guess:
             self._train_on_guess()
             raise Finished
@@ -175,7 +183,10 @@ class Job:
         if (model := guessed.largest_model(self.watch) or self._model) is None:
             return
         self._is_guessed, own = True, set(map(id, model.parameters()))
-        held = {each: {id(p) for group in each.param_groups for p in group["params"]} for each in before.optimizers.values()}
+        held = {
+            each: {id(p) for group in each.param_groups for p in group["params"]}
+            for each in before.optimizers.values()
+        }
         optimizer = next((each for each, weights in held.items() if weights & own), None)
         simulation.record_into(None, None)
         make = guessed.find_input(self.runtime, self.request, simulation, self.scope, model, self._hints)
@@ -188,12 +199,14 @@ class Job:
         guessed.train(self.watch, make, optimizer or torch.optim.AdamW(model.parameters()))
         shapes = units.shapes(progress.models.model_calls[-1].shapes, 1)
         size = "but its size is the script's" if self._hints.batch else "and so is its size"
-        message = f"The batch of {shapes} is a guess, {size}. The script's own loop, loss and autocast have not run."
+        message = f"The batch of {shapes} is a guess, {size}. The script's loss and autocast have not run."
         progress.assume(message, may_hide_memory=True)
         if optimizer is None:
             progress.assume("The optimizer is taken to be AdamW.")
         for line, guess in self._skipped.items():
-            progress.assume(f"{guess} is a guess." if guess else "This failed without the data, and was left out.", line)
+            progress.assume(
+                f"{guess} is a guess." if guess else "This failed without the data, and was left out.", line
+            )
 
     def reads(self) -> Reads:
         with disk.aside():

@@ -139,7 +139,7 @@ class Loop:
         return False
 
     def micro_batches_to_skip(self) -> int:
-        """The first has no gradients to add to, and the last may synchronise. The second stands for the rest."""
+        """The second stands for all but the first, which starts the gradients, and the last, which syncs."""
         if not (self.accumulates and self.total and self.done == len(self._turns) == 2 < self.total - 1):
             return 0
         first, second = ([call.signature for call in self._calls(turn)] for turn in self._turns)
@@ -192,7 +192,7 @@ class Loop:
         )
 
     def _fill_lists(self, left: int) -> bool:
-        """With what the last turn has added, so that the code after the loop gets the sizes that it expects."""
+        """With what the last turn has added, so that the code after the loop gets the right sizes."""
         added = [(items, items[length:]) for items, length in self.lists.values() if length]
         if not added or any(len(new) * left > MAX_ITEMS for _, new in added):
             return False
@@ -216,7 +216,9 @@ class Loop:
             self._fold_generation(steps, left or 0)
             return
         if len({tuple(call.signature for call in self._calls(turn)) for turn in self._turns}) > 2:
-            message = f"This loop's batches differ in size. The first {self.done} are counted, and the rest as the last of them."
+            message = (
+                f"This loop's batches differ in size. All after the first {self.done} count as that one."
+            )
             progress.assume(message, self.line, may_hide_memory=True)
         share = self._share
         folding.grow(models, turns, round((left or 0) * share), None, self._mark)
@@ -361,7 +363,7 @@ class Loops:
             self.running.remove(loop)
             loop.close()
 
-    def collecting(self, items: Item) -> Item:
+    def collecting(self, items: Any) -> Any:
         """The code is about to add to it."""
         if type(items) is list and self.running and self.running[-1].frame == id(sys._getframe(1)):
             # One that is empty may belong to this turn alone, and must not be kept alive.
@@ -369,7 +371,7 @@ class Loops:
         return items
 
     def periodic(self, holds: Any, line: int) -> Any:
-        """Once the steps repeat, such a condition holds at its next turn, so that evaluation is not missed."""
+        """Once the steps repeat, such a condition holds at its next turn, so that evaluation is seen."""
         frame = sys._getframe(1)
         if type(holds) is not bool or not any(loop.frame == id(frame) for loop in self.running):
             return holds

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from floplens.protocol.runs import Root
-from floplens.protocol.trace import BACKWARD, CACHE, INPUT, OTHER, WEIGHT, Call, Layer
+from floplens.protocol.trace import BACKWARD, CACHE, GRADIENT, INPUT, OTHER, WEIGHT, Call, Layer
 from floplens.worker.tracing import inventory, private
 from floplens.worker.tracing.descriptions import type_name
 from floplens.worker.tracing.inventory import Inventory, Scope
@@ -24,7 +24,7 @@ from floplens.worker.tracing.simulation import Simulation
 from floplens.worker.tracing.sites import LineRun
 
 PREDICTED, SHORTENED = 1, 2
-"""Bits of a storage's `sources`: it comes from a model's output, or from what a loop that was cut collected."""
+"""Bits of a storage's `sources`: it comes from a model's output, or from a loop that was cut short."""
 DATA_BYTES = 2**26
 """Outside the models, integers are computed up to this size: they are the data set's tokens and indices."""
 
@@ -159,6 +159,19 @@ class Models(Layers):
         tables = ((module, vars(module).get("_modules", {})) for module in modules)
         self._parents = {id(child): id(module) for module, table in tables for child in table.values()}
         self._taken.clear()
+
+    def add_loose(self, weights: Iterable[Tensor]) -> None:
+        """Those that are trained, and belong to no layer, are the script's own. Call it with no mode on."""
+
+        def is_unmarked(tensor: Tensor) -> bool:
+            return any(storage.role != WEIGHT for storage in self._simulation.storages.all_of(tensor))
+
+        if loose := list(filter(is_unmarked, weights)):
+            self.mark_weights()
+            loose = list(filter(is_unmarked, loose))
+        self.mark(loose, WEIGHT)
+        self.mark([each.grad for each in loose if each.grad is not None], GRADIENT)
+        self._inventory.add_loose(loose)
 
     def owner_of(self, module: nn.Module) -> nn.Module:
         seen = {id(module)}

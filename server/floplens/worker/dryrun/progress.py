@@ -54,6 +54,17 @@ class Training:
         return list(pairwise(self.marks))
 
 
+def _leaves(losses: Any) -> list[torch.Tensor]:
+    """The tensors that their gradients go to."""
+    nodes = [loss.grad_fn for loss in losses if getattr(loss, "grad_fn", None) is not None]
+    seen = set(nodes)
+    for node in nodes:
+        new = [parent for parent, _ in node.next_functions if parent is not None and parent not in seen]
+        seen.update(new)
+        nodes += dict.fromkeys(new)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 class Progress:
     def __init__(self, simulation: Simulation, scope: Scope) -> None:
         self.simulation = simulation
@@ -80,8 +91,15 @@ class Progress:
 
     def here(self) -> Position:
         recording, models = self.recording, self.models
-        lists = recording.rows, models.calls, recording.sites.runs, recording.allocations, models.model_calls
-        return Position(*map(len, lists), len(self.backwards), len(self.steps))
+        return Position(
+            len(recording.rows),
+            len(models.calls),
+            len(recording.sites.runs),
+            len(recording.allocations),
+            len(models.model_calls),
+            len(self.backwards),
+            len(self.steps),
+        )
 
     def assume(self, message: str, line: Line | None = None, may_hide_memory: bool = False) -> None:
         self.recording.assumptions[Assumption(-1, message, False, line, may_hide_memory)] = None
@@ -107,12 +125,13 @@ class Progress:
         finally:
             recording.phase, recording.call, recording.root = before
 
-    def backward(self, run: Callable[[], Any], accumulates: bool) -> Any:
+    def backward(self, run: Callable[[], Any], losses: Any, accumulates: bool) -> Any:
         """With `accumulates` its gradients go to the weights, which those of `autograd.grad` do not."""
         recording, sites = self.recording, self.recording.sites
         if private.running_node() is not None or self.simulation.recording is not recording:
             return run()
         row = len(recording.rows)
+        leaves = _leaves(losses) if accumulates and not (self.optimizers or self.models.model_calls) else []
         with self._in_phase(recording.phase), recording.backward():
             recording.root = sites.anchor(sys._getframe(), sites.locate(sys._getframe(1)))
             result = run()
@@ -121,6 +140,7 @@ class Progress:
         if accumulates and not self.models.open:
             self.backwards.append(row)
             with private.without_modes():
+                self.models.add_loose(leaves)
                 tables = [vars(module).get("_parameters", {}) for module in self.models.living.values()]
                 gradients = (each.grad for table in tables for each in table.values() if each is not None)
                 self.models.mark((each for each in gradients if each is not None), GRADIENT)
@@ -146,6 +166,7 @@ class Progress:
     def after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping -= 1
         with private.without_modes():
+            self.models.add_loose(each for group in optimizer.param_groups for each in group["params"])
             self.models.mark(tensors_within(list(optimizer.state.values())), OPTIMIZER_STATE)
         if not self._stepping:
             self.recording.phase = self._phase_before
@@ -168,9 +189,10 @@ class Progress:
         if training.is_steady:
             training.overrun += 1
             if training.overrun > MAX_OVERRUN:
-                self.assume(
-                    "The training loop is a library's, so the run ended in it. What follows it is not counted."
+                message = (
+                    "The run ended in a training loop that it cannot leave. What follows is not counted."
                 )
+                self.assume(message, self.users_line(), may_hide_memory=True)
                 raise Finished
             return
         with private.without_modes():
@@ -200,7 +222,9 @@ class Progress:
         ):
             gains = [new - old for old, new in pairwise(training.live_bytes[-3:])]
             if min(gains) >= LEAK_BYTES:
-                message = f"Each step leaves {units.size(gains[-1])} more in memory. The peak is that of the first few."
+                message = (
+                    f"Each step leaves {units.size(gains[-1])} more in memory. Only the first few count."
+                )
                 self.assume(message, self.loop_line(), may_hide_memory=True)
             if gains[-1] < LEAK_BYTES or min(gains) >= LEAK_BYTES:
                 return True

@@ -56,7 +56,8 @@ class Stages:
             training.is_uneven
             and len({tuple(c.shapes for c in self._calls(t)) for t in training.turns[1:]}) > 1
         ):
-            message = f"The batches differ in size. This is the costliest of {len(training.turns)} steps, and a later one may be larger."
+            count = len(training.turns)
+            message = f"The batches differ in size. This is the largest of {count} steps, and more follow."
             progress.assume(message, self._line_of(last), may_hide_memory=True)
 
         def is_plain(turn: Turn) -> bool:
@@ -76,7 +77,7 @@ class Stages:
     def _line_of(self, calls: Sequence[ModelCall]) -> Line | None:
         site = self._models.calls[calls[0].start.call].site if calls else -1
         node = self._recording.sites.nodes[site] if site >= 0 else None
-        return node and (self._recording.sites.files[node.file], node.line)
+        return (self._recording.sites.files[node.file], node.line) if node else None
 
     def _train(self, turn: Turn) -> Stage:
         """A batch is what the model that runs least often takes, so that a critic's two passes are one."""
@@ -116,10 +117,20 @@ class Stages:
 
     def _forwards(self, trained: Sequence[Turn]) -> Iterator[Stage]:
         """The calls that no backward reaches, unless a step makes them too, as it does a teacher's."""
-        in_steps = {(call.layer, call.has_gradients) for turn in trained for call in self._calls(turn) if not self._is_trained(call)}
+        in_steps = {
+            (call.layer, call.has_gradients)
+            for turn in trained
+            for call in self._calls(turn)
+            if not self._is_trained(call)
+        }
         for call in self._models.model_calls:
             times, is_other = self._repeats(call), (call.layer, call.has_gradients) not in in_steps
-            if times and is_other and call.end != call.start and not (call.is_generating or self._is_trained(call)):
+            if (
+                times
+                and is_other
+                and call.end != call.start
+                and not (call.is_generating or self._is_trained(call))
+            ):
                 stage = self._stage("forward", (call.start, call.end), times)
                 yield stage._replace(repeats=times, samples=call.batch, tokens=call.batch * call.length)
 

@@ -95,6 +95,7 @@ def save_shapes(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
 
 def compile_eagerly(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("disable"):
+        running().asked_to_compile = True
         running().assume(
             "torch.compile is left out. The compiled code is often faster, and may need less memory."
         )

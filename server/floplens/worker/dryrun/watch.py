@@ -33,7 +33,8 @@ class Watch:
         self.progress.optimizers[id(optimizer)] = optimizer
 
     def backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.progress.backward(lambda: original(*args, **kwargs), bool(kwargs.get("accumulate_grad")))
+        accumulates = bool(kwargs.get("accumulate_grad"))
+        return self.progress.backward(lambda: original(*args, **kwargs), args[0], accumulates)
 
     def result(self) -> RunResult:
         """Of what has run so far."""

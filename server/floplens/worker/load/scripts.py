@@ -1,4 +1,4 @@
-"""Runs a script and the project's files whole, as Python would, with their syntax trees changed on the way."""
+"""Runs a script and its project's files whole, as Python would, with their syntax trees changed."""
 
 import ast
 import io

@@ -10,6 +10,7 @@ import torch
 
 from floplens.config.options import Gpu
 from floplens.protocol.trace import DEVICE, rounded
+from floplens.worker.tracing import private
 from floplens.worker.tracing.simulation import Simulation, current
 
 FIRST_GPU = torch.device("cuda", 0)
@@ -30,7 +31,7 @@ def is_available(original: Any, *args: Any, **kwargs: Any) -> bool:
 
 
 def device_count(original: Any) -> int:
-    return int(is_available(original))
+    return running().gpu_count * is_available(original)
 
 
 def accelerator(original: Any, *args: Any, **kwargs: Any) -> torch.device | None:
@@ -108,6 +109,12 @@ def seed(original: Any, value: int) -> torch.Generator:
 
 def rng_state(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return running().generator.get_state()
+
+
+def philox_state(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A seed and an offset, of eight bytes each."""
+    with private.without_modes():
+        return torch.zeros(16, dtype=torch.uint8)
 
 
 def generator(original: Any, device: Any = "cpu") -> Any:

@@ -26,7 +26,7 @@ class Scheme(NamedTuple):
 
 
 def scheme_of(config: Any) -> Mapping[str, Any]:
-    return config if isinstance(config, Mapping) else config.to_dict()  # type: ignore[no-any-return]
+    return config if isinstance(config, Mapping) else config.to_dict()
 
 
 def _read(config: Mapping[str, Any]) -> Scheme:
@@ -84,7 +84,7 @@ def pack(model: nn.Module, config: Mapping[str, Any]) -> None:
                 setattr(parent, name, PackedLinear(layer, scheme))
     if (simulation := current.simulation) is not None:
         simulation.assume(
-            f"Quantised layers count as one product with {scheme.bits}-bit weights, whichever kernel runs them."
+            f"A quantised layer counts as one product with {scheme.bits}-bit weights, whatever its kernel."
         )
         if unpacked:
             simulation.assume(

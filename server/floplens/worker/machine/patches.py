@@ -48,7 +48,7 @@ _NOTHING = returning(None)
 GPU = [
     Patch("torch.cuda torch.backends.cudnn", "is_available", cuda.is_available,
           "The target has a GPU, or none"),
-    Patch("torch.cuda", "device_count", cuda.device_count, "It has one"),
+    Patch("torch.cuda", "device_count", cuda.device_count, "So many as its node has"),
     Patch("torch.accelerator", "current_accelerator", cuda.accelerator, "The accelerator is CUDA"),
     Patch("torch._C", "_get_accelerator", cuda.accelerator_or_cpu, "FSDP asks this way"),
     Patch(_CUDA, """current_device current_device_index current_device_idx _exchange_device
@@ -64,7 +64,7 @@ GPU = [
           manual_seed manual_seed_all set_rng_state set_rng_state_all device_index.__enter__
           device_index.__exit__""", _NOTHING, "They would wake the driver, and change no figure"),
     Patch("torch.cuda.nvtx", "range_push range_pop mark", _NOTHING, "Only a build for CUDA has them"),
-    Patch("torch.cuda", "get_rng_state", cuda.rng_state, "Checkpoints ask for it"),
+    Patch("torch.cuda", "get_rng_state", cuda.philox_state, "Checkpoints and DTensor ask for it"),
     Patch("torch", "Generator", cuda.generator, "One for CUDA would wake the driver"),
     Patch("torch torch.cuda", "Stream", cuda.new_stream, "Streams and their waits are events of the run"),
     Patch("torch torch.cuda", "Event", cuda.new_event, "Likewise"),
@@ -96,7 +96,8 @@ TRACING = [
     Patch("torch", "UntypedStorage.resize_", devices.resize_storage, "FSDP frees and regrows storages"),
     Patch("torch", "UntypedStorage.size UntypedStorage.nbytes", devices.storage_size,
           "It then asks for their sizes"),
-    Patch("torch._C", "_group_tensors_by_device_and_dtype", devices.grouped, "Fused optimizers go by its devices"),
+    Patch("torch._C", "_group_tensors_by_device_and_dtype", devices.grouped,
+          "Fused optimizers go by its devices"),
     Patch("bitsandbytes.functional", "get_paged", devices.paged_tensor, "It asks the driver"),
     Patch("bitsandbytes.functional", "fill prefetch_tensor", _NOTHING, "So do these, for paged tensors"),
     Patch("torch.autograd", "_engine_run_backward", modes.in_users_code, "Hooks in backward ask for devices"),
@@ -182,7 +183,8 @@ OFFLINE = [
     Patch("timm.models._builder timm.models._factory", "load_pretrained load_checkpoint", offline.no_weights,
           "Likewise"),
     Patch("safetensors.torch", "load_file", offline.no_weights, "Likewise"),
-    Patch("transformers.modeling_utils", "PreTrainedModel.from_pretrained", pretrained.from_config, "Likewise"),
+    Patch("transformers.modeling_utils", "PreTrainedModel.from_pretrained", pretrained.from_config,
+          "Likewise"),
     Patch("transformers.configuration_utils",
           "PreTrainedConfig.get_config_dict PretrainedConfig.get_config_dict",
           pretrained.cached_config, "Likewise"),

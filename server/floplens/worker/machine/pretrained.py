@@ -1,4 +1,4 @@
-"""Hugging Face's `from_pretrained` with only a config. The library itself places and quantises the weights."""
+"""Hugging Face's `from_pretrained` with only a config. The library places and quantises the weights."""
 
 import copy
 import os

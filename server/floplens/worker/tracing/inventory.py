@@ -202,6 +202,13 @@ class Inventory:
             if caller >= 0:
                 found[caller] = found[caller]._replace(children=[*found[caller].children, number])
 
+    def add_loose(self, weights: Iterable[Tensor]) -> None:
+        """As parameters of the first layer."""
+        for tensor in weights:
+            number = self._numbers.setdefault(id(tensor), len(self._numbers))
+            self._parameters[number] = Parameter(tensor.numel(), _nbytes(tensor), tensor.requires_grad)
+            self.found[0] = self.found[0]._replace(parameters=sorted({*self.found[0].parameters, number}))
+
     def records(self) -> tuple[list[Layer], list[Parameter]]:
         unseen, gone = (
             Layer("", "Module", "Module", (), (), 0, 0, (), (), True, False, ""),

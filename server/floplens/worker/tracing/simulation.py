@@ -99,7 +99,10 @@ class Simulation:
         """What was assumed outside any recording, with its line if it has one."""
         self.shows_gpu = False
         """Whether the code is told that it runs on CUDA. If not, the host's memory is the target's."""
+        self.gpu_count = 1
+        """In this node. The code runs on the first."""
         self.asked_for_gpu = False
+        self.asked_to_compile = False
         self.products_in_tf32: bool | None = None
         """None leaves it to the code."""
         self.default_memory: list[int] = []
