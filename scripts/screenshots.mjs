@@ -52,9 +52,10 @@ try {
   await editor.open(path.join(workspace, "qlora", "train.py"));
   await editor.command("FlopLens: Dry-Run This Script");
   await editor.page.locator(".quick-input-message", { hasText: "It runs in" }).waitFor();
-  await editor.answer("--batch 4");
+  await editor.answer("qlora/train.py --batch 4");
   await editor.panel.locator(".verdict.run").waitFor({ timeout: 120_000 });
   await editor.panel.getByRole("tab", { name: "Layers" }).click();
+  await editor.page.locator(".codelens-decoration", { hasText: "Fits on" }).first().waitFor();
   await take("dry-run", editor.page);
 } finally {
   await editor.close();

@@ -77,6 +77,31 @@ def test_a_shared_layer_has_one_row_and_each_user_has_its_own_share(check):
     }
 
 
+def test_a_shared_layer_that_no_layer_holds_charges_each_caller_with_its_own_calls(check):
+    model = check(
+        """
+        SHARED = nn.Linear(64, 64)
+
+        class Block(nn.Module):
+            def forward(self, x):
+                return SHARED(x)
+
+        class Net(nn.Sequential):
+            def __init__(self):
+                super().__init__(Block(), Block(), Block())
+        """,
+        "Net()",
+        "4x64",
+    )
+    assert layers_of(model) == {
+        "": (1, 3 * STEP),
+        "0": (1, STEP),
+        "0.<Linear>": (3, 3 * STEP),
+        "1": (1, STEP),
+        "2": (1, STEP),
+    }
+
+
 WAYS = {
     "through forward": ("nn.Linear(64, 64)", "self.fc.forward(x)", "fc"),
     "lazy": ("nn.LazyLinear(64)", "self.fc(x)", "fc"),

@@ -121,7 +121,7 @@ class DryRun:
             while not (done or self._cancelled) and (message := worker.receive()) is not None:
                 if message["event"] == "importing":
                     imports.append(message["module"])
-                    self.on_update(f"Importing {message['module'].partition('.')[0]}")
+                    self.on_update(f"Running the script, which imports {message['module'].partition('.')[0]}")
                 elif message["event"] == "update":
                     self.on_update(message["message"])
                 elif message["event"] == "draft":

@@ -22,7 +22,7 @@ export function dryRuns(world) {
 
     await editor.openAt(project.file("trained.py"), "return self.fc");
     await expect.poll(() => editor.hint("return self.fc")).toContain("512×4096");
-    expect(await editor.lens("class Wide")).toContain("Training step of train.py");
+    await expect.poll(() => editor.lens("class Wide")).toContain("Training step of train.py");
     await editor.panel.getByRole("button", { name: "Clear" }).click();
     await expect.poll(() => editor.lens("class Wide")).not.toContain("Training step of");
   });
@@ -32,6 +32,7 @@ export function dryRuns(world) {
     await editor.open(project.file("train.py"));
     await editor.command("FlopLens: Dry-Run This Script");
     await expect.poll(() => editor.lens("import sys")).toContain("Fits on H100");
+    await expect.poll(() => editor.read("notifications")).toEqual([]);
 
     await editor.command("FlopLens: Change the Dry Run's Arguments");
     await editor.pick("Type the command");

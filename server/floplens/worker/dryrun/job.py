@@ -92,6 +92,7 @@ class Job:
         runtime.attach(self.scripts)
         self.scripts.enter(request["command"], request["folder"], request["environment"])
         runtime.protect(request["options"].guard, "")
+        runtime.channel.send("update", message="Running the script")
         runtime.start_clock(request["options"].timeout_s)
 
     def run(self) -> RunResult:

@@ -116,15 +116,19 @@ def mark_weights(
     return new, marked
 
 
+def _caller(layers: Layers, call: Call) -> int:
+    return layers.calls[max(call.parent, 0)].layer
+
+
 def _walk(
     layers: Layers, model: nn.Module, calls: Sequence[Call]
-) -> Iterator[tuple[str, nn.Module, int, int]]:
-    """Each layer once, with its path and number. One that ran unregistered also gets its caller."""
+) -> Iterator[tuple[str, nn.Module, int, bool]]:
+    """Each layer once, with its path, its number, and whether it ran with no layer holding it."""
     seen: set[nn.Module] = set()
     paths: dict[int, str] = {}
     for path, module in model.named_modules(seen):
         paths[number := layers.number_of(module)] = path
-        yield path, module, number, -1
+        yield path, module, number, False
     if len(paths) == len(layers.modules):
         return
     taken = set(paths.values())
@@ -132,14 +136,13 @@ def _walk(
         stray = layers.modules[call.layer]
         if stray in seen:
             continue
-        caller = layers.calls[max(call.parent, 0)].layer
-        prefix, count = f"{paths.get(caller, '')}.<{type_name(stray)}".lstrip("."), 1
+        prefix, count = f"{paths.get(_caller(layers, call), '')}.<{type_name(stray)}".lstrip("."), 1
         while (name := f"{prefix} {count}>" if count > 1 else f"{prefix}>") in taken:
             count += 1
         taken.add(name)
         for path, module in stray.named_modules(seen, name):
             paths[number := layers.number_of(module)] = path
-            yield path, module, number, caller if module is stray else -1
+            yield path, module, number, module is stray
 
 
 class Inventory:
@@ -153,7 +156,7 @@ class Inventory:
     def add(self, model: nn.Module, calls: Sequence[Call]) -> None:
         """As it is now, with the layers from outside it that ran in those calls."""
         simulation, scope, numbers, found = self._simulation, self._scope, self._numbers, self.found
-        counted_buffers: set[int] = set()
+        counted_buffers, strays = set[int](), set[int]()
         file_number, number_of = self._layers.recording.sites.file_number, self._layers.number_of
 
         @cache
@@ -167,7 +170,7 @@ class Inventory:
             lines = ((file_number(file), line) for file, line in dict.fromkeys(made_at))
             return [(file, line) for file, line in lines if file >= 0]
 
-        for path, module, number, caller in list(_walk(self._layers, model, calls)):
+        for path, module, number, is_stray in list(_walk(self._layers, model, calls)):
             own, buffer_elements, buffer_bytes = [], 0, 0
             tensors, buffers = weights_of(simulation, module)
             for tensor in tensors:
@@ -199,8 +202,13 @@ class Inventory:
                 is_users,
                 builtin,
             )
-            if caller >= 0:
-                found[caller] = found[caller]._replace(children=[*found[caller].children, number])
+            if is_stray:
+                strays.add(number)
+        # A stray layer is shared by all that call it, so that each is charged with its own calls alone.
+        uses = ((_caller(self._layers, call), call.layer) for call in calls if call.layer in strays)
+        for caller, stray in dict.fromkeys(uses) if strays else ():
+            if caller != stray:
+                found[caller] = found[caller]._replace(children=[*found[caller].children, stray])
 
     def add_loose(self, weights: Iterable[Tensor]) -> None:
         """As parameters of the first layer."""
