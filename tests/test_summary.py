@@ -42,7 +42,8 @@ class Restless(nn.Module):
 @pytest.mark.parametrize(
     "options", [{}, {"train": True}, {"train": True, "precision": "bf16"}, {"precision": "amp-fp16"}]
 )
-def test_the_model_is_left_as_it_was(options):
+def test_the_model_is_left_as_it_was(options, monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", dict)  # other tests' fixtures have threads
     model, x = Restless(), torch.ones(4, 8)
     model.body[2].eval()
     model.body[0].weight.grad = gradient = torch.ones(300, 8)

@@ -30,6 +30,8 @@ export function dryRuns(world) {
   test("its arguments are remembered, and a long one can be cancelled", async () => {
     const { editor, project } = world;
     await editor.open(project.file("train.py"));
+    // VS Code first shows the lenses that the file had when it was last in view.
+    await expect.poll(() => editor.lens("import sys")).toBe("▶ Dry run | Arguments…");
     await editor.command("FlopLens: Dry-Run This Script");
     await expect.poll(() => editor.lens("import sys")).toContain("Fits on H100");
     await expect.poll(() => editor.read("notifications")).toEqual([]);
