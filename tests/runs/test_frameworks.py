@@ -96,9 +96,9 @@ def test_accelerate_follows_its_launch_line(session, write, tmp_path):
     print(accelerator.mixed_precision)
     """
     write(source, "train.py")
-    line = "accelerate launch --mixed_precision fp16 --gradient_accumulation_steps=4 train.py"
+    line = "accelerate launch --mixed_precision fp16 --gradient_accumulation_steps=2000 train.py"
     run = session.run(line, tmp_path, "a100").to_dict()["run"]
-    assert (run["stages"][0]["cost"]["macs"], run["output"]) == (4 * 2 * 32 * 512 * 512, "fp16\n")
+    assert (run["stages"][0]["cost"]["macs"], run["output"]) == (2000 * 2 * 32 * 512 * 512, "fp16\n")
 
 
 def test_lightning_under_hydra(dry, write):
@@ -115,14 +115,15 @@ def test_lightning_under_hydra(dry, write):
     @hydra.main("conf", "train", None)
     def main(config):
         loader = torch.utils.data.DataLoader(torch.randn(32_000, config.width), 32)
-        lightning.Trainer(max_epochs=99, precision="16-mixed").fit(Lit(config.width), loader, loader)
-        print("fitted")
+        trainer = lightning.Trainer(max_epochs=99, precision="16-mixed", accumulate_grad_batches=500)
+        trainer.fit(Lit(config.width), loader, loader)
+        print("fitted after", trainer.fit_loop.epoch_loop.total_batch_idx + 1)
     main()
     """
     run = dry(source, "width=256")
-    assert (run["train"]["model"], run["train"]["cost"]["macs"]) == ("Lit", 5 * 32 * 256 * 256)
+    assert (run["train"]["model"], run["train"]["cost"]["macs"]) == ("Lit", 500 * 5 * 32 * 256 * 256)
     assert (run["forward"]["repeats"], run["verdict"]) == (2 + 1000, "fits")
-    assert "fitted" in run["output"]
+    assert f"fitted after {3 * 4}" in run["output"]
 
 
 def test_a_diffusion_pipeline_from_its_configs(dry, write):

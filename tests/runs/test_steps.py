@@ -50,6 +50,43 @@ def test_a_step_has_all_its_micro_batches(dry, loop):
     assert train["layers"][0]["calls"] == 24
 
 
+MICRO = "ran += 1; model(batch()).sum().backward()"
+CLOSE = "optimizer.step(); optimizer.zero_grad()"
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        f"for i in range(10**6):\n  {MICRO}\n  if (i + 1) % n == 0 or i == 10**6 - 1: {CLOSE}",
+        f"for i in range(10**6):\n  {MICRO}\n  if not i % n: {CLOSE}",
+        f"for i in range(10**6):\n  if i % n == 0: optimizer.zero_grad()\n  {MICRO}\n"
+        "  if i % n == n - 1: optimizer.step()",
+        f"k = 0\nwhile True:\n  k += 1; {MICRO}\n  if k % n == 0: {CLOSE}; k = 0",
+        f"accum = n\nfor i in range(1, 10**6):\n  waits = i % accum != 0\n  {MICRO}\n"
+        f"  if waits: continue\n  {CLOSE}",
+    ],
+)
+def test_four_micro_batches_stand_for_all_that_a_counter_adds_up(dry, loop):
+    source = script(SGD, f"ran, n = 0, PERIOD\n{loop}\nprint(ran)")
+    few, many = (dry(source.replace("PERIOD", period)) for period in ("4", "5000"))
+    assert many["train"]["cost"]["macs"] == 5000 * 2 * PRODUCT
+    assert many["memory"]["peak_bytes"] == few["memory"]["peak_bytes"]
+    assert many["output"] == few["output"]
+    adding = many["train"]["cost"]["flops"] - few["train"]["cost"]["flops"] - 4996 * 4 * PRODUCT
+    assert adding // 4996 // WIDTH**2 == 1  # each further one is added to the gradient
+
+
+def test_an_epoch_that_is_shorter_than_the_period_ends_its_step(dry):
+    loop = f"""
+    ran = 0
+    for epoch in range(99):
+        for i in range(30):
+            {MICRO}
+            if (i + 1) % 64 == 0 or i == 29: {CLOSE}
+    """
+    assert dry(script(SGD, loop))["train"]["cost"]["macs"] == 30 * 2 * PRODUCT
+
+
 def test_without_an_optimizer_a_backward_is_a_step(dry):
     by_hand = """
     for _ in range(10**6):

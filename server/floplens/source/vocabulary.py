@@ -92,6 +92,7 @@ SIZE = re.compile(r"(^|_)(size|shape|hw)$")
 GRAPH = re.compile(r"^adj|edge_?(index|idx)")
 HEADS = re.compile(r"^(q|k|v|query|key|value|queries|keys|values)$")
 FROM_DATA = re.compile(r"(n|num|nb)_?(class(es)?|labels?|tokens?|features?)$|vocab_?size$", re.IGNORECASE)
+ACCUMULATION = re.compile(r"accum|grad_?acc|acc_?(steps?|iters?)|update_?freq", re.IGNORECASE)
 SET_UP = re.compile(r"^(set_?up|init_(cache|kv)|prepare|build|allocate|post_init)")
 
 

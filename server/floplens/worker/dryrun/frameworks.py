@@ -104,7 +104,27 @@ class Frameworks:
             folding.repeat(self._progress.models, each.turn, each.repeats)
         return loss
 
+    # Accelerate
+
+    def count_micro_batch(self, original: Any, accelerator: Any) -> None:
+        original(accelerator)
+        if line := self._progress.loop_line():
+            state = accelerator.gradient_state
+            count = self._loops.counter_at(line, accelerator.step, state.num_steps)
+            state._set_sync_gradients(count % state.num_steps == 0)
+
     # Lightning
+
+    def is_last_micro_batch(self, original: Any, epoch_loop: Any) -> bool:
+        trainer, count = epoch_loop.trainer, epoch_loop.batch_progress.current.ready
+        period: int = trainer.accumulate_grad_batches
+        if (line := ("lightning", 0)) not in self._loops.whole:
+            count = self._loops.accumulation.counter(line, count, period, trainer.num_training_batches)
+        return bool(count % period == 0)
+
+    def clear_gradients(self, original: Any, loop: Any, index: int, *args: Any) -> Any:
+        period = loop.trainer.accumulate_grad_batches
+        return original(loop, self._loops.accumulation.ahead_of(index, period), *args)
 
     def end_lightnings_step(self, original: Any, epoch_loop: Any, *args: Any, **kwargs: Any) -> Any:
         epoch_loop.trainer.should_stop |= self._progress.is_over

@@ -13,6 +13,7 @@ from torch import Tensor
 from floplens.protocol.runs import Growth
 from floplens.protocol.trace import FORWARD, Line
 from floplens.worker.dryrun import folding
+from floplens.worker.dryrun.accumulation import Accumulation
 from floplens.worker.dryrun.folding import TURNS_TO_FOLD, Course, Turn
 from floplens.worker.dryrun.models import PREDICTED, SHORTENED, ModelCall
 from floplens.worker.dryrun.progress import Progress
@@ -270,6 +271,7 @@ class Loops:
         self.cut: dict[Line, int] = {}
         """The rows that each has been spared."""
         self.generations: list[Generation] = []
+        self.accumulation = Accumulation(progress)
         self.clock = itertools.count()
         self.skips = 0
         """How many failing statements have been passed over."""
@@ -290,7 +292,8 @@ class Loops:
 
     @property
     def worth_running_whole(self) -> set[Line]:
-        return {line for line, rows in self.cut.items() if rows <= MAX_ROWS_OF_WHOLE_LOOP}
+        spared = self.cut | self.accumulation.spared_rows
+        return {line for line, rows in spared.items() if rows <= MAX_ROWS_OF_WHOLE_LOOP}
 
     def _on_call(self, call: ModelCall) -> None:
         if call.sources & SHORTENED and call.has_gradients:
@@ -369,6 +372,16 @@ class Loops:
             # One that is empty may belong to this turn alone, and must not be kept alive.
             self.running[-1].lists.setdefault(id(items), (items or [], len(items)))
         return items
+
+    def counter(self, count: Any, period: Any, line: int) -> Any:
+        """The code is about to test its remainder, to see whether it is time for a step."""
+        return self.counter_at((sys._getframe(1).f_code.co_filename, line), count, period)
+
+    def counter_at(self, place: Line, count: Any, period: Any) -> Any:
+        loop = next((loop for loop in reversed(self.running) if not loop.yields), None)
+        if loop is None or place in self.whole or self._is_in_model or not type(count) is type(period) is int:
+            return count
+        return self.accumulation.counter(place, count, period, loop.total)
 
     def periodic(self, holds: Any, line: int) -> Any:
         """Once the steps repeat, such a condition holds at its next turn, so that evaluation is seen."""

@@ -17,9 +17,8 @@ PROGRAMS = [
     Patch("subprocess", "Popen._execute_child", surroundings.skip_program, "Nothing else is started"),
     Patch("os", "system", surroundings.skip_shell, "Likewise"),
 ]
-_LIGHTNING = " ".join(
-    f"{name}.loops.training_epoch_loop" for name in ("lightning.pytorch", "pytorch_lightning")
-)
+_LIGHTNING = "lightning.pytorch.loops.training_epoch_loop pytorch_lightning.loops.training_epoch_loop"
+_LIGHTNING_STEPS = _LIGHTNING.replace("training_epoch_loop", "optimization.automatic")
 _FETCH = "torch.utils.data._utils.fetch"
 
 
@@ -61,6 +60,12 @@ def for_dry_run(watch: Callable[[], Watch]) -> list[Patch]:
         Patch("transformers.trainer", "Trainer.training_step",
               by(lambda w: w.frameworks.train_on_micro_batch),
               "A few micro-batches stand for all"),
+        Patch("accelerate.accelerator", "Accelerator._do_sync", by(lambda w: w.frameworks.count_micro_batch),
+              "Likewise"),
+        Patch(_LIGHTNING, "_TrainingEpochLoop._accumulated_batches_reached",
+              by(lambda w: w.frameworks.is_last_micro_batch), "Likewise"),
+        Patch(_LIGHTNING_STEPS, "_AutomaticOptimization._make_zero_grad_fn",
+              by(lambda w: w.frameworks.clear_gradients), "Likewise"),
         Patch("transformers.trainer",
               "Trainer.init_hf_repo Trainer.push_to_hub Trainer._push_from_checkpoint",
               returning(None), "Nothing is uploaded"),

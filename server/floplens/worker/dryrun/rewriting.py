@@ -128,8 +128,41 @@ class _Loops(ast.NodeTransformer):
         return _helper("periodic", test, test, test.lineno) if equals or negates else test
 
 
+def _remainders(test: ast.expr) -> Iterator[ast.BinOp]:
+    """Those that it tests, whose divisor can be read twice."""
+    for operand in _operands(test):
+        tested = getattr(operand, "operand", operand.left if isinstance(operand, ast.Compare) else operand)
+        if isinstance(tested, ast.BinOp) and _is_remainder(tested):
+            if not any(isinstance(each, (ast.Call, ast.NamedExpr)) for each in ast.walk(tested.right)):
+                yield tested
+
+
+def _steps(statement: ast.If) -> bool:
+    called = (dotted(each.func).lower() for each in _within(statement) if isinstance(each, ast.Call))
+    return any(name.endswith("step") and ("opt" in name or "scaler" in name) for name in called)
+
+
+def _counters(tree: ast.Module) -> set[ast.BinOp]:
+    """The remainders by a period of accumulation, which is known by its name or by guarding a step."""
+    found, periods = set[ast.BinOp](), set[str]()
+    for node in ast.walk(tree):
+        own = list(_remainders(node.test)) if isinstance(node, (ast.If, ast.IfExp)) else []
+        found.update(own, _remainders(node) if isinstance(node, (ast.Compare, ast.UnaryOp)) else ())
+        if own and isinstance(node, ast.If) and _steps(node):
+            periods.add(ast.unparse(own[0].right))
+    named = ((each, ast.unparse(each.right)) for each in found)
+    return {
+        each
+        for each, period in named
+        if period in periods or (vocabulary.ACCUMULATION.search(period) and " " not in period)
+    }
+
+
 def with_watched_loops(tree: ast.Module) -> ast.Module:
+    counters = _counters(tree)
     _Loops().visit(tree)
+    for each in counters:
+        each.left = _helper("counter", each.left, each.left, each.right, each.lineno)
     return tree
 
 
