@@ -256,6 +256,35 @@ def test_the_scripts_own_logging_gets_the_simulated_figures(dry):
     assert run["output"].split() == [str(n) for n in (run["memory"]["peak_bytes"], 3 * WEIGHTS, 3 * WEIGHTS)]
 
 
+def test_what_would_ask_the_driver_is_answered(dry):
+    asking = """
+    torch.cuda.memory._record_memory_history(); torch.cuda.profiler.start()
+    model = torch.cuda.make_graphed_callables(model, (batch(),))
+    graph = torch.cuda.CUDAGraph()
+    for _ in range(3): STEP
+    with torch.cuda.graph(graph): STEP
+    for _ in range(999): graph.replay()
+    print(torch.cuda.memory_summary(), torch.cuda.utilization(), torch.cuda.initial_seed())
+    """
+    run = dry(script(SGD, asking))
+    assert run["train"]["cost"]["macs"] == 2 * PRODUCT and "Its replays are not" in run["notes"]
+    assert f"| Allocated memory      | {3 * WEIGHTS >> 10:6} KiB |" in run["output"]
+
+
+@pytest.mark.parametrize(("warm_up", "trains"), [(500, True), (10**5, False)])
+def test_training_that_starts_after_a_warm_up_is_reached_or_said_to_be_missing(dry, warm_up, trains):
+    late = f"""
+    x = batch(1)
+    for step in range(10**6):
+        with torch.no_grad(): model(x); [x + x for _ in range(99)]
+        if step > {warm_up}: STEP
+    """
+    run = dry(script(SGD, late))
+    assert ("train" in run, run["verdict"] == "fits", "later turns may train" not in run["notes"]) == (
+        trains,
+    ) * 3
+
+
 def test_a_loader_gives_real_samples_and_its_copy_is_shown_apart(dry):
     loading = """
     import numpy

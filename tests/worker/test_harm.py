@@ -66,6 +66,21 @@ def test_a_write_goes_to_scratch(run, statement):
     assert run(statement) == 4
 
 
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("open(KEPT, 'w')", "would overwrite"),
+        ("torch.save(x, KEPT)", "would overwrite"),
+        ("os.remove(KEPT)", "would delete"),
+        ("open(KEPT, 'a').write('more')", None),
+        ("(open('new.txt', 'w').write('x'), open('new.txt', 'w'), os.remove('new.txt'))", None),
+    ],
+)
+def test_a_call_that_would_destroy_a_file_is_an_error(run, call, expected):
+    found = run(f"self.register_forward_pre_hook(lambda layer, x: [{call}] and None)")
+    assert expected in found if expected else found == 4
+
+
 def test_so_it_does_in_a_worker_that_is_not_forked(run, monkeypatch):
     monkeypatch.setenv("FLOPLENS_FORK", "0")
     with floplens.Session() as unforked:

@@ -102,7 +102,7 @@ class DryRun:
                 continue
             if result.is_guessed and result.stages and failed is not None:
                 return result._replace(failure=failed.failure, output=failed.output)
-            if result.stages and (result.failure is None or (result.has_done_its_work and not following)):
+            if result.stages and not following and (result.failure is None or result.has_done_its_work):
                 return result
             if result.failure is not None and (failed is None or (following and following.skips_failures)):
                 failed = result

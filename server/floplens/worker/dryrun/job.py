@@ -115,7 +115,16 @@ class Job:
             except _FAILURES as error:
                 if not (isinstance(error, SystemExit) and error.code in (None, 0)):
                     return self._failed(error)
+            self._look_for_late_training()
             return self._result()
+
+    def _look_for_late_training(self) -> None:
+        progress, message = self.watch.progress, "No step was reached here, and later turns may train."
+        lines = set() if progress.steps else self.watch.loops.may_train
+        for line in lines:
+            progress.assume(message, line, may_hide_memory=True)
+        if not lines <= set(self.attempt.whole_loops):
+            self.next_attempt = self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *lines}))
 
     def _result(self) -> RunResult:
         self.runtime.guard.lift()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from floplens.protocol.runs import Growth
@@ -170,7 +171,10 @@ class Loop:
 
     def _can_fold(self) -> bool:
         turns, models = self._turns[-TURNS_TO_FOLD:], self.progress.models
-        if len(turns) < TURNS_TO_FOLD or turns[-1][1] != self._start or self.line in self.loops.whole:
+        if len(turns) < TURNS_TO_FOLD or turns[-1][1] != self._start:
+            return False
+        rows_since = self._start.row - self._turns[TURNS_TO_FOLD - 1][1].row
+        if self.line in self.loops.whole and rows_since <= MAX_ROWS_OF_WHOLE_LOOP:
             return False
         if self.total is not None and self.total <= self.done:
             return False
@@ -216,6 +220,8 @@ class Loop:
         if steps is not None:
             self._fold_generation(steps, left or 0)
             return
+        if self.frame and self.line and progress.optimizers and torch.is_grad_enabled():
+            self.loops.may_train.add(self.line)
         if len({tuple(call.signature for call in self._calls(turn)) for turn in self._turns}) > 2:
             message = (
                 f"This loop's batches differ in size. All after the first {self.done} count as that one."
@@ -270,6 +276,8 @@ class Loops:
         """The user's, outermost first."""
         self.cut: dict[Line, int] = {}
         """The rows that each has been spared."""
+        self.may_train: set[Line] = set()
+        """Those that were cut where an optimizer stood ready, as in filling a replay buffer."""
         self.generations: list[Generation] = []
         self.accumulation = Accumulation(progress)
         self.clock = itertools.count()

@@ -92,7 +92,12 @@ def memory_stats(original: Any, *args: Any, **kwargs: Any) -> dict[str, int]:
     """The allocator is taken to reserve no more than it hands out."""
     figures = dict(zip(("current", "peak"), _allocated_bytes(), strict=True))
     kinds = ("allocated", "reserved", "active", "requested")
-    return defaultdict(int, {f"{kind}_bytes.all.{when}": n for kind in kinds for when, n in figures.items()})
+    stats = {f"{kind}_bytes.all.{when}": n for kind in kinds for when, n in figures.items()}
+    return defaultdict(int, stats, num_ooms=0, num_alloc_retries=0)
+
+
+def used_bytes(original: Any, *args: Any, **kwargs: Any) -> int:
+    return _allocated_bytes()[0]
 
 
 def free_and_total(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -105,6 +110,10 @@ def free_and_total(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
 
 def seed(original: Any, value: int) -> torch.Generator:
     return running().generator.manual_seed(int(value))
+
+
+def initial_seed(original: Any) -> int:
+    return running().generator.initial_seed()
 
 
 def rng_state(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -197,6 +206,29 @@ class Stream:
 
     def query(self) -> bool:
         return True
+
+
+class Graph:
+    """What it captures runs once, as eager code."""
+
+    def replay(self) -> None:
+        running().assume("This CUDA graph's work is counted once, as eager code. Its replays are not.")
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def new_graph(original: Any, *args: Any, **kwargs: Any) -> Graph:
+    return Graph()
+
+
+def capture(original: Any, *args: Any, **kwargs: Any) -> ExitStack:
+    return ExitStack()
+
+
+def ungraphed(original: Any, callables: Any, *args: Any, **kwargs: Any) -> Any:
+    running().assume("CUDA graphs are left out: these layers run as eager code.")
+    return callables
 
 
 def new_event(original: Any, *args: Any, **kwargs: Any) -> Event:

@@ -42,7 +42,7 @@ class Disk:
         self._copies = ""
         self._numbers = count()
         self._removed: set[str] = set()
-        self._is_changed = self._is_aside = False
+        self._is_changed = self._is_aside = self._refuses_losses = False
 
     def start(self, scratch: str, beside: str) -> None:
         """A relative path that leads nowhere is also tried in the folder `beside`."""
@@ -64,6 +64,19 @@ class Disk:
             yield
         finally:
             self._is_aside = before
+
+    @contextmanager
+    def refusing_losses(self) -> Iterator[None]:
+        """For a model's call. A set-up may well replace its outputs, but a layer should destroy nothing."""
+        before, self._refuses_losses = self._refuses_losses, True
+        try:
+            yield
+        finally:
+            self._refuses_losses = before
+
+    def _check_loss(self, path: Any, real: str, action: str) -> None:
+        if self._refuses_losses and os.path.isfile(real) and os.path.getsize(real):
+            raise PermissionError(f"A call of the model would {action} {path}. The file is left as it is")
 
     def _copy_of(self, real: str) -> str:
         drive, rest = os.path.splitdrive(real)
@@ -112,6 +125,8 @@ class Disk:
 
     def _for_writing(self, path: Any, real: str, use: int) -> str:
         copy, folder = self._copy_of(real), os.path.dirname(real)
+        if use == REPLACE:
+            self._check_loss(path, real, "overwrite")
         if os.path.isdir(folder) and not self._is_removed(folder):
             os.makedirs(os.path.dirname(copy), exist_ok=True)
         elif not os.path.isdir(os.path.dirname(copy)):
@@ -137,6 +152,7 @@ class Disk:
         if real is not None:
             os.stat(path)
             with self.aside(), suppress(FileNotFoundError):
+                self._check_loss(path, real, "delete")
                 self._is_changed = True
                 self._removed.add(real)
                 (shutil.rmtree if os.path.isdir(self._copy_of(real)) else os.remove)(self._copy_of(real))

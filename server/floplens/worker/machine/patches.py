@@ -63,6 +63,16 @@ GPU = [
           reset_accumulated_memory_stats set_per_process_memory_fraction is_current_stream_capturing
           manual_seed manual_seed_all set_rng_state set_rng_state_all device_index.__enter__
           device_index.__exit__""", _NOTHING, "They would wake the driver, and change no figure"),
+    Patch("torch.cuda.memory torch.cuda.profiler", "_record_memory_history _dump_snapshot start stop",
+          _NOTHING, "Likewise"),
+    Patch("torch.cuda", "utilization memory_usage temperature power_draw clock_rate", returning(0),
+          "They read sensors, for logs"),
+    Patch("torch.cuda", "device_memory_used", cuda.used_bytes, "It asks the driver"),
+    Patch(_CUDA, "get_per_process_memory_fraction", returning(1.0), "Likewise"),
+    Patch("torch.cuda", "initial_seed", cuda.initial_seed, "Likewise"),
+    Patch("torch.cuda", "CUDAGraph", cuda.new_graph, "A capture needs the driver"),
+    Patch("torch.cuda", "graph", cuda.capture, "Likewise"),
+    Patch("torch.cuda", "make_graphed_callables", cuda.ungraphed, "Likewise"),
     Patch("torch.cuda.nvtx", "range_push range_pop mark", _NOTHING, "Only a build for CUDA has them"),
     Patch("torch.cuda", "get_rng_state", cuda.philox_state, "Checkpoints and DTensor ask for it"),
     Patch("torch", "Generator", cuda.generator, "One for CUDA would wake the driver"),

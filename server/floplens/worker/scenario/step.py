@@ -26,6 +26,7 @@ from floplens.protocol.trace import (
     Trace,
 )
 from floplens.worker.formulas.operands import stored
+from floplens.worker.machine.files import disk
 from floplens.worker.scenario import optimizers, placing
 from floplens.worker.scenario.subject import Subject, precision_region
 from floplens.worker.tracing import inventory, private
@@ -68,7 +69,7 @@ class Step:
                 placing.place(weights := self._adopt_weights(), self._adopt_inputs())
             simulation.products_in_tf32 = _PRODUCTS_IN_TF32.get(self.options.precision or "")
             simulation.record_into(self.recording, self.layers)
-            with torch.set_grad_enabled(self.options.train):
+            with torch.set_grad_enabled(self.options.train), disk.refusing_losses():
                 self._step()
             if any(storage.end != NEVER for storage in weights):  # as by `weight.data = ...`
                 self._mark(self._parameters, WEIGHT)
