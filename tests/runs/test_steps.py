@@ -280,9 +280,45 @@ def test_training_that_starts_after_a_warm_up_is_reached_or_said_to_be_missing(d
         if step > {warm_up}: STEP
     """
     run = dry(script(SGD, late))
-    assert ("train" in run, run["verdict"] == "fits", "later turns may train" not in run["notes"]) == (
-        trains,
-    ) * 3
+    assert ("train" in run) == (run["verdict"] == "fits") == trains
+    assert ("later turns may train" in run["notes"]) != trains
+
+
+def test_an_evaluation_alone_is_not_taken_for_a_warm_up(dry):
+    evaluation = """
+    for x in torch.utils.data.DataLoader(torch.randn(10**4, 1024), 2):
+        with torch.no_grad(): model(x.cuda())
+    """
+    run = dry(script(SGD, evaluation))
+    assert (run["forward"]["repeats"], run["verdict"], run["notes"]) == (5000, "fits", "")
+
+
+@pytest.mark.parametrize(
+    ("outer", "sizes", "verdict"),
+    [
+        ("for size in (64, 128, 640):", [640, 128, 64], "fits"),
+        ("for size in [64 * n for n in range(1, 9)]:", [256, 192, 128, 64], "fits so far"),
+        ("for n in range(1, 3):\n size = 64 * n; optimizer = new()", [128, 64], "fits"),
+        ("for fold in range(99):\n size = 64; optimizer = new()", [64], "fits"),
+    ],
+)
+def test_a_loop_that_trains_anew_goes_on_while_its_trainings_differ(dry, outer, sizes, verdict):
+    step = STEP.replace("batch()", "batch(size)")
+    start = SGD + "def new(): return torch.optim.Adam(model.parameters())\n"
+    run = dry(script(start, f"{outer}\n for epoch in range(99):\n  for _ in range(999): {step}"))
+    assert [stage["cost"]["macs"] for stage in run["stages"]] == [2 * n * WIDTH * WIDTH for n in sizes]
+    assert run["verdict"] == verdict
+
+
+def test_a_list_of_images_is_a_batch(dry):
+    detector = """
+    class Detector(nn.Conv2d):
+        def forward(self, images): return super().forward(torch.stack(images))
+    model = Detector(3, 8, 1).cuda()
+    for _ in range(999): model([torch.rand(3, 9, 9).cuda() for _ in range(5)]).sum().backward()
+    """
+    train = dry(detector)["train"]
+    assert train["samples_per_s"] == 5 / train["cost"]["forecast_s"]
 
 
 def test_a_loader_gives_real_samples_and_its_copy_is_shown_apart(dry):

@@ -144,7 +144,7 @@ class Run:
             assert model.figures is not None
             copying_s = sum(sum(timed(kernel)) * kernel.repeats for kernel in self._traces.copies(stage))
             found.append(StageFigures(stage, number, model, model.figures, copying_s))
-        found.sort(key=lambda each: -each.forecast_s)
+        found.sort(key=lambda each: (-round(each.forecast_s, 9), -each.figures.total.flops))
         by_kind = ([each for each in found if each.stage.kind == kind] for kind in get_args(Kind))
         return [each for own in by_kind for each in own[:MAX_STAGES_OF_A_KIND]]
 

@@ -62,7 +62,7 @@ class Batches:
             is_training = loop.has_stepped and not (progress.is_over and progress.trainings[-1].overrun)
             if not loop.goes_on() and not is_training:
                 raise StopIteration
-        first = len(progress.recording.rows)
+        first = loops.last_batch_row = len(progress.recording.rows)
         try:
             return original(batches)
         finally:

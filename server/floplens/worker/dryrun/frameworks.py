@@ -35,9 +35,9 @@ class Frameworks:
         if self._progress.models.open:
             return original(model, *args, **kwargs)
         loop, config = self._loop(None), model.config.get_text_config()
-        loop.generates = True
+        loop.decoding.generates = True
         if set(getattr(config, "layer_types", None) or ["sliding_attention"]) == {"sliding_attention"}:
-            loop.window = getattr(config, "sliding_window", None)
+            loop.decoding.window = getattr(config, "sliding_window", None)
         self._generating.append(loop)
         try:
             result = original(model, *args, **kwargs)
@@ -59,8 +59,8 @@ class Frameworks:
             return is_done
         loop = self._generating[-1]
         if loop.total is None:
-            loop.prompt = tokens.shape[-1] - 1
-            loop.total = criteria.max_length - loop.prompt
+            loop.decoding.prompt = tokens.shape[-1] - 1
+            loop.total = criteria.max_length - loop.decoding.prompt
         if loop.skipped or not loop.goes_on():
             return torch.ones(is_done.shape, dtype=torch.bool, device=is_done.device)
         if loop.done == loop.total:
@@ -138,7 +138,7 @@ class Frameworks:
         """A pipeline tells its progress bar of each step."""
         bar = original(pipeline, iterable, total)
         loop = self._loop(len(bar))
-        loop.generates = False
+        loop.decoding.generates = False
         if iterable is not None:
             return self._loops.turns(loop, iter(bar))
 

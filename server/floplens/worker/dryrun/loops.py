@@ -3,48 +3,31 @@
 import itertools
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from floplens.protocol.runs import Growth
 from floplens.protocol.trace import FORWARD, Line
 from floplens.worker.dryrun import folding
 from floplens.worker.dryrun.accumulation import Accumulation
-from floplens.worker.dryrun.folding import TURNS_TO_FOLD, Course, Turn
-from floplens.worker.dryrun.models import PREDICTED, SHORTENED, ModelCall
+from floplens.worker.dryrun.folding import TURNS_TO_FOLD, Turn
+from floplens.worker.dryrun.generation import Decoding, Generation, window_of
+from floplens.worker.dryrun.models import SHORTENED, ModelCall
 from floplens.worker.dryrun.progress import Progress
 from floplens.worker.tracing.simulation import current
 
 MAX_UNLIKE_TURNS = 8
 MAX_ITEMS = 2**17
 MAX_ROWS_OF_WHOLE_LOOP = 300_000
-_WINDOWS = ("block_size", "context_length", "context_size", "n_ctx", "max_seq_len", "seq_len", "n_positions")
-"""The names under which a model keeps the length to which a loop without a cache crops its text."""
 
 Item = TypeVar("Item")
 
 
 class NeedsWholeLoops(BaseException):
     """What a loop that was cut short has collected goes on into training. The run starts again."""
-
-
-@dataclass
-class Generation:
-    prefill: Turn
-    decode: Turn | None
-    context: int
-    growth: list[Growth] = field(default_factory=list)
-
-
-def window_of(model: object) -> int | None:
-    holders = model, getattr(model, "config", None), getattr(model, "args", None), getattr(model, "cfg", None)
-    values = (getattr(holder, name, None) for name in _WINDOWS for holder in holders)
-    return next((value for value in values if type(value) is int and value > 1), None)
 
 
 class Loop:
@@ -58,10 +41,8 @@ class Loop:
         self.calls_models = True
         """Whether the calls during its turns are its own. Those of a generator may be its consumer's."""
         self.yields = False
-        self.generates: bool | None = None
-        """None leaves that to be seen from the flow of the data."""
-        self.window: int | None = None
-        self.prompt = 0
+        self.is_listed = False
+        """Whether it goes through a list, as a sweep does, and not through a range, as epochs do."""
         self.done = 0
         self.skipped = 0
         self.lists: dict[int, tuple[list[Any], int]] = {}
@@ -71,9 +52,11 @@ class Loop:
         self.began = self.ticked = next(loops.clock)
         self._turns: list[Turn] = []
         """Those in which a model ran."""
+        self.decoding = Decoding(self.progress, self._turns, line)
         self._first = self._start = self.progress.here()
         self._operators = self.progress.recording.operators
         self._skips = loops.skips
+        self._trainings, self._optimizers = len(self.progress.trainings), self.progress.optimizers_built
         self._left: Any = None
         self._gaps: list[float] = []
         self._is_folded = False
@@ -104,8 +87,8 @@ class Loop:
         """Of its turns, those in which a model runs."""
         return len(self._turns) / (self.done - self._idle)
 
-    def _calls(self, turn: Turn) -> list[ModelCall]:
-        return self.progress.models.model_calls[turn[0].model_call : turn[1].model_call]
+    def _signatures(self, turn: Turn) -> tuple[object, ...]:
+        return tuple(call.signature for call in self.progress.models.calls_in(turn))
 
     def _end_turn(self) -> bool:
         """Whether anything happened in it."""
@@ -134,40 +117,34 @@ class Loop:
         if not self._end_turn() or not self.calls_models or loops.is_consumer(self):
             return self._skips == loops.skips
         if self._start.step > self._first.step:
-            return not progress.is_over or loops.owes_turn(self)
+            return self._trains_anew() or not progress.is_over or loops.owes_turn(self)
         if self._start.backward > self._first.backward or not self._can_fold():
             return self._skips == loops.skips
         self._fold(None if self.total is None else self.total - self.done)
         return False
 
+    def _trains_anew(self) -> bool:
+        """Whether this turn held a whole training, and the next may hold another that is unlike it."""
+        progress, before = self.progress, (self._trainings, self._optimizers)
+        self._trainings, self._optimizers = len(progress.trainings), progress.optimizers_built
+        is_sweep = self.is_listed or self._optimizers > before[1]
+        if not (is_sweep and progress.is_over and self._trainings > before[0]) or self.done == self.total:
+            return False
+        if self.done > 1 and progress.has_trained_alike():
+            progress.assume("Each turn trains anew. Two were alike, and stand for the rest.", self.line)
+            return False
+        progress.expect_training()
+        return True
+
     def micro_batches_to_skip(self) -> int:
         """The second stands for all but the first, which starts the gradients, and the last, which syncs."""
         if not (self.accumulates and self.total and self.done == len(self._turns) == 2 < self.total - 1):
             return 0
-        first, second = ([call.signature for call in self._calls(turn)] for turn in self._turns)
+        first, second = map(self._signatures, self._turns)
         if first != second or self._start.step > self._first.step:
             return 0
         folding.repeat(self.progress.models, self._turns[1], self.total - 2)
         return self.total - 3
-
-    def _is_fed(self, call: ModelCall) -> bool:
-        """Whether its tokens are those that the call before it has chosen."""
-        calls, at = self.progress.models.model_calls, call.start.model_call
-        if not (at and call.takes_tokens and call.follows_choice) or call.is_generating:
-            return False
-        return bool(call.sources & PREDICTED) or call.length in (1, calls[at - 1].length + 1)
-
-    def _steps(self) -> list[Turn] | None:
-        """Those of its turns that decode, if it is a generation."""
-        if self.generates is not None:
-            return self._turns[1:] if self.generates else None
-        if any(call.is_generating for turn in self._turns[-1:] for call in self._calls(turn)):
-            return None
-        if len(self._turns) < 2 or not all(self._is_fed(self._calls(turn)[0]) for turn in self._turns[1:]):
-            return None
-        first = self._calls(self._turns[0])[0]
-        earlier = self.progress.models.model_calls[first.start.model_call - 1]
-        return self._turns if self._is_fed(first) and not earlier.is_generating else self._turns[1:]
 
     def _can_fold(self) -> bool:
         turns, models = self._turns[-TURNS_TO_FOLD:], self.progress.models
@@ -178,13 +155,13 @@ class Loop:
             return False
         if self.total is not None and self.total <= self.done:
             return False
-        if (steps := self._steps()) is not None:
+        if (steps := self.decoding.steps()) is not None:
             is_regular = len(steps) >= TURNS_TO_FOLD and folding.are_alike(models, turns)
             return is_regular or len(steps) >= MAX_UNLIKE_TURNS
-        if any(call.has_gradients for call in self._calls(turns[-1])) and self._keeps_graph(turns):
+        if any(call.has_gradients for call in models.calls_in(turns[-1])) and self._keeps_graph(turns):
             return False
-        first, *others = ([call.signature for call in self._calls(turn)] for turn in turns[-2:])
-        return (first == others[0] and self._share == 1) or len(self._turns) >= MAX_UNLIKE_TURNS
+        before, last = map(self._signatures, turns[-2:])
+        return (before == last and self._share == 1) or len(self._turns) >= MAX_UNLIKE_TURNS
 
     def _keeps_graph(self, turns: list[Turn]) -> bool:
         """Whether what a model made in the first turn is still there, as it is for a backward to come."""
@@ -208,7 +185,7 @@ class Loop:
     def _fold(self, left: int | None) -> None:
         """With `left` turns to go, if that is known."""
         progress, models, turns = self.progress, self.progress.models, self._turns[-TURNS_TO_FOLD:]
-        self._is_folded, self.skipped, steps = True, left or 0, self._steps()
+        self._is_folded, self.skipped, steps = True, left or 0, self.decoding.steps()
         if left is None:
             message = f"This loop's length is not known. Its first {self.done} turns are counted."
             progress.assume(message, self.line, steps is not None or bool(folding.collected(models, turns)))
@@ -220,9 +197,10 @@ class Loop:
         if steps is not None:
             self._fold_generation(steps, left or 0)
             return
-        if self.frame and self.line and progress.optimizers and torch.is_grad_enabled():
+        makes_its_data = self.frame and self.loops.last_batch_row < turns[0][0].row
+        if makes_its_data and self.line and progress.optimizers and torch.is_grad_enabled():
             self.loops.may_train.add(self.line)
-        if len({tuple(call.signature for call in self._calls(turn)) for turn in self._turns}) > 2:
+        if len(set(map(self._signatures, self._turns))) > 2:
             message = (
                 f"This loop's batches differ in size. All after the first {self.done} count as that one."
             )
@@ -231,38 +209,15 @@ class Loop:
         folding.grow(models, turns, round((left or 0) * share), None, self._mark)
         folding.repeat(models, turns[-1], round((left or 0) * share) + 1)
 
-    def _fold_generation(self, steps: list[Turn], left: int) -> None:
-        models, prefill = self.progress.models, self._turns[0]
-        if len(steps) == len(self._turns):
-            prefill = models.model_calls[prefill[0].model_call - 1].start, prefill[0]
-        calls = [call for turn in (prefill, *steps) for call in self._calls(turn)]
-        context = (self.prompt or calls[0].length) + len(steps)
-        generation = Generation(prefill, steps[-1] if steps else None, context + left + 1)
-        folding.mark_cache(models, [prefill, *steps[:1], *steps[1:][-TURNS_TO_FOLD:]])
-        turns = steps[-TURNS_TO_FOLD:]
-        if len(turns) == TURNS_TO_FOLD and folding.are_alike(models, turns):
-            window = self.window or (self.loops.last_window if calls[-1].length > 1 else None)
-            course = Course(context, left if window is None else max(min(left, window - context), 0))
-            generation.growth = folding.growth(models, turns, left) if window is None else []
-            folding.grow(models, turns, left, course, self._mark)
-            folding.average(models, turns, len(steps), left, course)
-            if course.growing < left:
-                self.progress.assume(f"The context is taken to stop growing at {window:,} tokens.", self.line)
-        elif left:
-            message = f"No three steps of this generation are alike. All are counted as step {len(steps)}."
-            self.progress.assume(message, self.line, may_hide_memory=True)
-        for turn in steps:
-            folding.repeat(models, turn, len(steps) + left if turn is steps[-1] else 0)
-        for call in calls:
-            call.is_generating = True
-        self.loops.generations.append(generation)
+    def _fold_generation(self, steps: Sequence[Turn], left: int) -> None:
+        self.loops.generations.append(self.decoding.fold(steps, left, self.loops.last_window, self._mark))
 
     def close(self) -> None:
         """A generation that ends before it can be cut is one all the same."""
         if not self._is_folded and self.progress.models.model_calls[self._first.model_call :]:
             self._end_turn()
             if self._turns and self.calls_models and self._start.backward == self._first.backward:
-                if (steps := self._steps()) is not None:
+                if (steps := self.decoding.steps()) is not None:
                     self._fold_generation(steps, 0)
         self._is_folded = True
 
@@ -284,7 +239,10 @@ class Loops:
         self.skips = 0
         """How many failing statements have been passed over."""
         self.last_window: int | None = None
+        self.last_batch_row = -1
+        """Where a DataLoader last gave one."""
         self._length: int | None = None
+        self._is_listed = False
         self._periodic: dict[Line, bool] = {}
         """Whether each condition of that kind has held yet."""
         self._has_paid = False
@@ -334,14 +292,17 @@ class Loops:
         if hasattr(type(items), "__len__") and not isinstance(items, Tensor):
             with suppress(Exception):
                 self._length = len(items)  # type: ignore[arg-type]
+                self._is_listed = isinstance(items, (list, tuple))
         return items
 
     def over(self, items: Iterable[Any], line: int, yields: bool, accumulates: bool) -> Iterable[Any]:
-        total, self._length = self._length, None
+        total, is_listed, self._length, self._is_listed = self._length, self._is_listed, None, False
         if self._is_in_model:
             return items
         total = len(items) if isinstance(items, Tensor) and items.dim() else total
-        return self.turns(self._start(total, line, yields, accumulates), iter(items))
+        loop = self._start(total, line, yields, accumulates)
+        loop.is_listed = is_listed
+        return self.turns(loop, iter(items))
 
     def repeat(self, line: int, yields: bool, accumulates: bool) -> Iterable[Loop]:
         loop = self._start(None, line, yields, False)

@@ -54,6 +54,8 @@ class ModelCall:
     sources: int
     follows_choice: bool
     """Whether tokens were picked since the last call."""
+    listed_images: int
+    """How many it gets in a list, as torchvision's detectors do."""
     is_generating: bool = False
 
     @property
@@ -62,7 +64,7 @@ class ModelCall:
 
     @property
     def batch(self) -> int:
-        return self.shapes[0][0] if self.shapes and len(self.shapes[0]) > 1 else 1
+        return self.listed_images or (self.shapes[0][0] if self.shapes and len(self.shapes[0]) > 1 else 1)
 
     @property
     def length(self) -> int:
@@ -72,6 +74,12 @@ class ModelCall:
 
 def _are_tokens(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int64, torch.int32) and tensor.dim() == 2
+
+
+def _listed_images(given: Any) -> int:
+    first = given[0] if given and isinstance(given[0], (list, tuple)) else ()
+    are_images = (isinstance(each, Tensor) and each.dim() == 3 and len(each) in (1, 3) for each in first)
+    return len(first) * all(are_images)
 
 
 def _inputs(given: Any) -> list[Tensor]:
@@ -173,6 +181,9 @@ class Models(Layers):
         self.mark([each.grad for each in loose if each.grad is not None], GRADIENT)
         self._inventory.add_loose(loose)
 
+    def calls_in(self, turn: tuple[Position, Position]) -> list[ModelCall]:
+        return self.model_calls[turn[0].model_call : turn[1].model_call]
+
     def owner_of(self, module: nn.Module) -> nn.Module:
         seen = {id(module)}
         while (parent := self.living.get((self._parents or {}).get(id(module), 0))) is not None:
@@ -230,6 +241,7 @@ class Models(Layers):
             bool(inputs) and _are_tokens(inputs[0]),
             sources,
             bool(self.model_calls) and simulation.last_choice_at > self.model_calls[-1].start.row,
+            _listed_images(given),
         )
         self.model_calls.append(call)
         simulation.other_limit = self._limit_inside

@@ -76,6 +76,7 @@ class Progress:
         self.steps: list[int] = []
         """The id of the optimizer of each."""
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.optimizers_built = 0
         self.loop_line: Callable[[], Line | None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
         self._stepped_at: set[tuple[int, Line | None]] = set()
@@ -203,14 +204,25 @@ class Progress:
         training.is_steady = self._is_steady(training)
         self.on_step()
 
+    def expect_training(self) -> None:
+        """The next step starts another, wherever it is taken."""
+        self._stepped_at.clear()
+
+    def has_trained_alike(self) -> bool:
+        """Whether the last two trainings hold as much, and give their models the same shapes."""
+
+        def form(training: Training) -> object:
+            return training.live_bytes[-1], [call.shapes for call in self.models.calls_in(training.turns[-1])]
+
+        return len(self.trainings) > 1 and form(self.trainings[-2]) == form(self.trainings[-1])
+
     def form_of(self, turn: Turn) -> object:
         """What it does, whatever its sizes."""
         start, end = turn
         return tuple(self.steps[start.step : end.step]), end.backward - start.backward
 
     def _calls_in(self, turn: Turn, with_sizes: bool) -> list[object]:
-        calls = self.models.model_calls[turn[0].model_call : turn[1].model_call]
-        return [call.signature if with_sizes else call.layer for call in calls]
+        return [call.signature if with_sizes else call.layer for call in self.models.calls_in(turn)]
 
     def _is_steady(self, training: Training) -> bool:
         turns = training.turns

@@ -17,11 +17,9 @@ class Stages:
         self._batches = batches
         self._loops, self._progress = loops, loops.progress
         self._recording, self._models = loops.progress.recording, loops.progress.models
+        self._calls = self._models.calls_in
         rows = self._recording.columns()
         self._reached = {call for call, phase in zip(rows.call, rows.phase, strict=True) if phase == BACKWARD}
-
-    def _calls(self, turn: Turn) -> list[ModelCall]:
-        return self._models.model_calls[turn[0].model_call : turn[1].model_call]
 
     def _repeats(self, call: ModelCall) -> int:
         return self._models.calls[call.start.call].repeats

@@ -31,6 +31,7 @@ class Watch:
     def build_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.progress.optimizers[id(optimizer)] = optimizer
+        self.progress.optimizers_built += 1
 
     def backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = bool(kwargs.get("accumulate_grad"))
