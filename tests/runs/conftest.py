@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+OPTIONAL = ("bitsandbytes", "datasets", "diffusers", "hydra")
+"""The oldest environment does without them."""
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -26,6 +28,9 @@ def dry(session, write, tmp_path):
         write(source, "train.py")
         before = files()
         found = session.run(["train.py", *arguments], tmp_path, target, **options).to_dict()["run"]
+        for name in OPTIONAL:
+            if name in found["output"] and found["error"]:
+                pytest.importorskip(name)
         assert found["status"] == status, (found["error"], found["output"][-3000:])
         assert files() == before
         assert all(name.startswith("triton::") for name in found["uncounted"])

@@ -23,7 +23,7 @@ print("saved")
 def test_trainer_accumulates_evaluates_and_lets_the_script_go_on(dry, llama):
     settings = "gradient_accumulation_steps=32, eval_strategy='steps', eval_steps=500, bf16=True"
     run = dry(TRAINER.replace("LOADING", "dtype=torch.float32").replace("SETTINGS", settings))
-    assert run["train"]["cost"]["macs"] == 32 * 3 * FORWARD
+    assert run["train"]["cost"]["macs"] == pytest.approx(32 * 3 * FORWARD, rel=1e-6)  # and rotary angles
     assert (run["forward"]["repeats"], run["verdict"]) == (25_000, "fits")
     assert run["memory"]["optimizer_bytes"] == pytest.approx(8 * (LINEAR + OTHERS), rel=0.002)
     assert run["output"].endswith("saved\n")

@@ -15,6 +15,7 @@ from floplens.config.options import Gpu
 from floplens.worker.machine.cuda import running
 from floplens.worker.tracing import private
 from floplens.worker.tracing.operators import ON_THE_CPU
+from floplens.worker.tracing.shape_rules import CORRECTIONS
 
 MATH, FLASH, EFFICIENT, CUDNN = range(4)
 """The values of `SDPBackend`."""
@@ -155,7 +156,7 @@ def scaled_dot_product(plain: Callable[[], Any], *args: Any, scale: Any = None, 
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, query.new_zeros(()), float("-inf"))
     chosen = backend(call._replace(attn_mask=mask), gpu)
-    if chosen == FLASH:
+    if chosen == FLASH or (chosen == CUDNN and _VERSION < (2, 5)):  # that one cannot tell its shapes
         return flash(query, key, value, dropout, causal, scale)
     if chosen == EFFICIENT:
         return efficient(call._replace(attn_mask=mask), scale)
@@ -175,7 +176,8 @@ def _on_the_cpu(name: str) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         operator = private.aten(name)
         given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
-        shaped = operator(*(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+        shapes = CORRECTIONS.get(f"aten::{name}.", operator)
+        shaped = shapes(*(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
         results = [
             torch.zeros_like(each, device="cpu") if isinstance(each, Tensor) else each for each in shaped
         ]

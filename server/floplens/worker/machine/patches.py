@@ -213,8 +213,9 @@ OFFLINE = [
 """Weights, downloads and command lines. Only a worker has these."""
 
 FILES = [
-    Patch("builtins io", "open", naming("file", files.by_mode), "Changes go to scratch, and reads are noted"),
-    Patch(_OS, "open", naming("path", files.by_flags), "Likewise"),
+    Patch("builtins io pathlib:_normal_accessor", "open", naming("file", files.by_mode),
+          "Changes go to scratch, and reads are noted"),
+    Patch("os", "open", naming("path", files.by_flags), "Likewise"),
     Patch(_OS, "stat lstat access chdir statvfs", naming("path", LOOK), "Likewise"),
     Patch("ntpath", "exists isfile isdir", naming("path", LOOK), "On Windows they do not call `stat`"),
     Patch(_OS, "listdir", files.list_folder, "A folder shows the changes"),

@@ -146,6 +146,21 @@ def cudnn_version() -> tuple[int, ...] | None:
     return tuple(_C._cudnn.getCompileVersion()) if hasattr(_C, "_cudnn") else None
 
 
+def shapes_from_fake_tensors(name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """For an operator on meta tensors that only those know, as torch 2.4's kernels of attention."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    with _C._PreserveDispatchKeyGuard(), FakeTensorMode(allow_non_fake_inputs=True):
+        _C._dispatch_tls_set_dispatch_key_excluded(_C.DispatchKey.Python, False)
+        results = aten(name)(*args, **kwargs)
+    return tuple(
+        torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta")
+        if isinstance(each, FakeTensor)
+        else each
+        for each in results
+    )
+
+
 def clear(storage: Any) -> None:
     storage.fill_(0)
 

@@ -4,12 +4,13 @@ A rule gets meta tensors. It returns None to leave the call to the meta kernel, 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from floplens.worker.tracing.private import suggest_memory_format
+from floplens.worker.tracing.private import shapes_from_fake_tensors, suggest_memory_format
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -109,6 +110,11 @@ CORRECTIONS: dict[str, Callable[..., Any]] = {
     "bitsandbytes::int8_mixed_scaled_mm.": _int8_mixed_product,
 }
 """Their meta kernels refuse good operands, lay results out otherwise, or need a compiler's symbolic sizes."""
+
+if torch.__version__ < "2.5":
+    for _name in """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+        _flash_attention_forward _efficient_attention_forward""".split():
+        CORRECTIONS[f"aten::{_name}."] = partial(shapes_from_fake_tensors, _name)
 
 RULES: dict[str, Callable[..., Any]] = {
     **CORRECTIONS,
