@@ -24,6 +24,7 @@ settings = TrainingArguments(
     "tuned",
     per_device_train_batch_size=args.batch,
     gradient_checkpointing=True,
+    gradient_checkpointing_kwargs={"use_reentrant": False},
     bf16=True,
     optim="paged_adamw_8bit",
 )
