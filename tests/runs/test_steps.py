@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 WIDTH, BATCH = 1024, 64
 PRODUCT = BATCH * WIDTH * WIDTH
@@ -308,6 +309,20 @@ def test_a_loop_that_trains_anew_goes_on_while_its_trainings_differ(dry, outer, 
     run = dry(script(start, f"{outer}\n for epoch in range(99):\n  for _ in range(999): {step}"))
     assert [stage["cost"]["macs"] for stage in run["stages"]] == [2 * n * WIDTH * WIDTH for n in sizes]
     assert run["verdict"] == verdict
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs FSDP2")
+def test_a_sharded_model_can_be_initialised_after_it_is_built_on_meta(dry):
+    sharded = f"""
+    from torch.distributed.fsdp import fully_shard
+    torch.distributed.init_process_group("nccl")
+    with torch.device("meta"): model = nn.Linear({WIDTH}, {WIDTH}, bias=False)
+    fully_shard(model).to_empty(device="cuda").reset_parameters()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(999): STEP
+    """
+    run = dry(script(START, sharded), gpus=4)
+    assert (run["train"]["cost"]["macs"], run["memory"]["optimizer_bytes"]) == (2 * PRODUCT, WEIGHTS // 4)
 
 
 def test_a_list_of_images_is_a_batch(dry):

@@ -234,3 +234,8 @@ def resize_storage(original: Any, untyped: torch.UntypedStorage, nbytes: int) ->
             simulation.recording.resize(storage, nbytes)
         storage.nbytes, storage.state = nbytes, UNKNOWN
     return untyped
+
+
+def shape_of_dtensor(original: Any, spec: Any) -> Tensor:
+    meta = spec.tensor_meta
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=CPU)

@@ -103,6 +103,8 @@ TRACING = [
     Patch("torch", "get_default_device", devices.default_device, "It looks for that mode"),
     Patch("torch", "Tensor._make_wrapper_subclass", devices.wrapper_subclass,
           "No function mode sees its device"),
+    Patch("torch.distributed.tensor._op_schema", "_rebuild_tensor_from_dtensor_meta",
+          devices.shape_of_dtensor, "Nor this one, and a fake tensor on CUDA would wake the driver"),
     Patch("torch", "UntypedStorage.resize_", devices.resize_storage, "FSDP frees and regrows storages"),
     Patch("torch", "UntypedStorage.size UntypedStorage.nbytes", devices.storage_size,
           "It then asks for their sizes"),
