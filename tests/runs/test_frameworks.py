@@ -1,6 +1,7 @@
 """Scripts whose loops, loading and precision are a library's."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -9,6 +10,8 @@ LINEAR = 2 * (2 * 256 * 256 + 2 * 256 * 64 + 3 * 256 * 768)
 OTHERS = 2 * 4096 * 256 + 5 * 256
 TOKENS = 4 * 128
 FORWARD = TOKENS * (LINEAR + 4096 * 256 + 2 * 2 * 128 * 256)
+ANGLES = 128 * 16 * version("transformers").startswith("4.")
+"""That version works out the rotary angles by a matrix product."""
 TRAINER = """
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 data = [{"input_ids": torch.arange(128), "labels": torch.arange(128)}] * 100_000
@@ -23,7 +26,7 @@ print("saved")
 def test_trainer_accumulates_evaluates_and_lets_the_script_go_on(dry, llama):
     settings = "gradient_accumulation_steps=32, eval_strategy='steps', eval_steps=500, bf16=True"
     run = dry(TRAINER.replace("LOADING", "dtype=torch.float32").replace("SETTINGS", settings))
-    assert run["train"]["cost"]["macs"] == pytest.approx(32 * 3 * FORWARD, rel=1e-6)  # and rotary angles
+    assert run["train"]["cost"]["macs"] == 32 * (3 * FORWARD + ANGLES)
     assert (run["forward"]["repeats"], run["verdict"]) == (25_000, "fits")
     assert run["memory"]["optimizer_bytes"] == pytest.approx(8 * (LINEAR + OTHERS), rel=0.002)
     assert run["output"].endswith("saved\n")

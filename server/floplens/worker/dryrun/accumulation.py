@@ -4,6 +4,7 @@ As the remainder goes from 2 to 3, a whole turn has passed that is neither the f
 wherever in the loop it is taken. That turn gets the repeats, and all counters of that period jump ahead.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from floplens.protocol.trace import Line
@@ -31,20 +32,22 @@ def _are_micro_batches(ticks: list[_Tick]) -> bool:
 
 
 class Accumulation:
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, whole: Collection[Line], cut: dict[Line, int]) -> None:
+        """`whole` and `cut` are those of `Loops`."""
+        self._progress, self._whole, self._cut = progress, whole, cut
         self._period = 0
         """The first to have jumped. A second would multiply the same turn again."""
         self._ahead = 0
         self._seen: dict[object, list[_Tick]] = {}
         """The last three of each counter."""
-        self.spared_rows: dict[Line, int] = {}
 
     def ahead_of(self, count: int, period: int) -> int:
         return count + self._ahead * (period == self._period)
 
     def counter(self, place: Line, count: int, period: int, turns: float | None) -> int:
         """`count`, with the micro-batches that were skipped. `turns` is the length of the epoch."""
+        if place in self._whole:
+            return count
         seen = self._seen.setdefault((place, period), [])
         if period > TRACED and self._period in (0, period) and not (seen and seen[-1].value == count):
             if seen and count < seen[-1].value:  # it starts again, and so do the others
@@ -57,5 +60,5 @@ class Accumulation:
                 turn, skipped = (seen[1].at, seen[2].at), period - TRACED
                 folding.repeat(self._progress.models, turn, 1 + skipped)
                 self._period, self._ahead = period, self._ahead + skipped
-                self.spared_rows[place] = (turn[1].row - turn[0].row) * skipped
+                self._cut[place] = (turn[1].row - turn[0].row) * skipped
         return self.ahead_of(count, period)

@@ -117,9 +117,8 @@ class Frameworks:
 
     def is_last_micro_batch(self, original: Any, epoch_loop: Any) -> bool:
         trainer, count = epoch_loop.trainer, epoch_loop.batch_progress.current.ready
-        period: int = trainer.accumulate_grad_batches
-        if (line := ("lightning", 0)) not in self._loops.whole:
-            count = self._loops.accumulation.counter(line, count, period, trainer.num_training_batches)
+        period, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
+        count = self._loops.accumulation.counter(("lightning", 0), count, period, batches)
         return bool(count % period == 0)
 
     def clear_gradients(self, original: Any, loop: Any, index: int, *args: Any) -> Any:

@@ -16,6 +16,7 @@ from floplens.protocol import wire
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Failure
 from floplens.protocol.runs import OUTPUT_FILE, Attempt, RunResult
+from floplens.protocol.trace import Line
 from floplens.render import units
 from floplens.worker.dryrun import absent, guessed, patches, rewriting
 from floplens.worker.dryrun.loops import NeedsWholeLoops
@@ -110,7 +111,7 @@ class Job:
                 self.next_attempt = self.attempt._replace(computes_more=True)
                 return RunResult()
             except NeedsWholeLoops:
-                self.next_attempt = self._with_whole_loops()
+                self.next_attempt = self._with_whole(self.watch.loops.worth_running_whole)
                 return RunResult()
             except _FAILURES as error:
                 if not (isinstance(error, SystemExit) and error.code in (None, 0)):
@@ -124,7 +125,7 @@ class Job:
         for line in lines:
             progress.assume(message, line, may_hide_memory=True)
         if not lines <= set(self.attempt.whole_loops):
-            self.next_attempt = self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *lines}))
+            self.next_attempt = self._with_whole(lines)
 
     def _result(self) -> RunResult:
         self.runtime.guard.lift()
@@ -132,10 +133,8 @@ class Job:
             is_guessed=self._is_guessed, is_uncompiled=self.simulation.asked_to_compile
         )
 
-    def _with_whole_loops(self) -> Attempt:
-        return self.attempt._replace(
-            whole_loops=sorted({*self.attempt.whole_loops, *self.watch.loops.worth_running_whole})
-        )
+    def _with_whole(self, loops: set[Line]) -> Attempt:
+        return self.attempt._replace(whole_loops=sorted({*self.attempt.whole_loops, *loops}))
 
     def _failed(self, error: BaseException) -> RunResult:
         """It also says what to try next, where the failure may be our own doing."""
@@ -160,7 +159,7 @@ class Job:
             if not attempt.skips_failures:
                 self.next_attempt = attempt._replace(skips_failures=True)
         elif not progress.is_over and self.watch.loops.worth_running_whole:
-            self.next_attempt = self._with_whole_loops()
+            self.next_attempt = self._with_whole(self.watch.loops.worth_running_whole)
         elif not progress.is_over and untried and len(attempt.reversed) < MAX_REVERSALS:
             self.next_attempt = attempt._replace(reversed=[*attempt.reversed, *untried])
         in_model, has_read = (

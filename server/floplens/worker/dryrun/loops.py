@@ -87,9 +87,6 @@ class Loop:
         """Of its turns, those in which a model runs."""
         return len(self._turns) / (self.done - self._idle)
 
-    def _signatures(self, turn: Turn) -> tuple[object, ...]:
-        return tuple(call.signature for call in self.progress.models.calls_in(turn))
-
     def _end_turn(self) -> bool:
         """Whether anything happened in it."""
         self.done, self.ticked = self.done + 1, next(self.loops.clock)
@@ -140,7 +137,7 @@ class Loop:
         """The second stands for all but the first, which starts the gradients, and the last, which syncs."""
         if not (self.accumulates and self.total and self.done == len(self._turns) == 2 < self.total - 1):
             return 0
-        first, second = map(self._signatures, self._turns)
+        first, second = map(self.progress.models.signatures_in, self._turns)
         if first != second or self._start.step > self._first.step:
             return 0
         folding.repeat(self.progress.models, self._turns[1], self.total - 2)
@@ -160,7 +157,7 @@ class Loop:
             return is_regular or len(steps) >= MAX_UNLIKE_TURNS
         if any(call.has_gradients for call in models.calls_in(turns[-1])) and self._keeps_graph(turns):
             return False
-        before, last = map(self._signatures, turns[-2:])
+        before, last = map(models.signatures_in, turns[-2:])
         return (before == last and self._share == 1) or len(self._turns) >= MAX_UNLIKE_TURNS
 
     def _keeps_graph(self, turns: list[Turn]) -> bool:
@@ -200,7 +197,7 @@ class Loop:
         makes_its_data = self.frame and self.loops.last_batch_row < turns[0][0].row
         if makes_its_data and self.line and progress.optimizers and torch.is_grad_enabled():
             self.loops.may_train.add(self.line)
-        if len(set(map(self._signatures, self._turns))) > 2:
+        if len(set(map(models.signatures_in, self._turns))) > 2:
             message = (
                 f"This loop's batches differ in size. All after the first {self.done} count as that one."
             )
@@ -234,7 +231,7 @@ class Loops:
         self.may_train: set[Line] = set()
         """Those that were cut where an optimizer stood ready, as in filling a replay buffer."""
         self.generations: list[Generation] = []
-        self.accumulation = Accumulation(progress)
+        self.accumulation = Accumulation(progress, whole, self.cut)
         self.clock = itertools.count()
         self.skips = 0
         """How many failing statements have been passed over."""
@@ -246,8 +243,13 @@ class Loops:
         self._periodic: dict[Line, bool] = {}
         """Whether each condition of that kind has held yet."""
         self._has_paid = False
-        progress.loop_line = lambda: next((loop.line for loop in self.running[::-1] if not loop.yields), None)
+        progress.loop_line = lambda: self._innermost.line if self._innermost else None
         progress.models.on_call = self._on_call
+
+    @property
+    def _innermost(self) -> Loop | None:
+        """A generator's loop only feeds another."""
+        return next((loop for loop in reversed(self.running) if not loop.yields), None)
 
     @property
     def _is_in_model(self) -> bool:
@@ -258,8 +260,7 @@ class Loops:
 
     @property
     def worth_running_whole(self) -> set[Line]:
-        spared = self.cut | self.accumulation.spared_rows
-        return {line for line, rows in spared.items() if rows <= MAX_ROWS_OF_WHOLE_LOOP}
+        return {line for line, rows in self.cut.items() if rows <= MAX_ROWS_OF_WHOLE_LOOP}
 
     def _on_call(self, call: ModelCall) -> None:
         if call.sources & SHORTENED and call.has_gradients:
@@ -347,8 +348,8 @@ class Loops:
         return self.counter_at((sys._getframe(1).f_code.co_filename, line), count, period)
 
     def counter_at(self, place: Line, count: Any, period: Any) -> Any:
-        loop = next((loop for loop in reversed(self.running) if not loop.yields), None)
-        if loop is None or place in self.whole or self._is_in_model or not type(count) is type(period) is int:
+        loop = self._innermost
+        if loop is None or self._is_in_model or not type(count) is type(period) is int:
             return count
         return self.accumulation.counter(place, count, period, loop.total)
 

@@ -184,6 +184,9 @@ class Models(Layers):
     def calls_in(self, turn: tuple[Position, Position]) -> list[ModelCall]:
         return self.model_calls[turn[0].model_call : turn[1].model_call]
 
+    def signatures_in(self, turn: tuple[Position, Position]) -> tuple[object, ...]:
+        return tuple(call.signature for call in self.calls_in(turn))
+
     def owner_of(self, module: nn.Module) -> nn.Module:
         seen = {id(module)}
         while (parent := self.living.get((self._parents or {}).get(id(module), 0))) is not None:

@@ -221,17 +221,16 @@ class Progress:
         start, end = turn
         return tuple(self.steps[start.step : end.step]), end.backward - start.backward
 
-    def _calls_in(self, turn: Turn, with_sizes: bool) -> list[object]:
-        return [call.signature if with_sizes else call.layer for call in self.models.calls_in(turn)]
+    def _layers_in(self, turn: Turn) -> set[int]:
+        return {call.layer for call in self.models.calls_in(turn)}
 
     def _is_steady(self, training: Training) -> bool:
         turns = training.turns
         if len(turns) < 2 or (set(self.optimizers) - set(self.steps) and len(turns) < MAX_TURNS):
             return False
         before, last = turns[-2:]
-        if self.form_of(before) == self.form_of(last) and self._calls_in(before, True) == self._calls_in(
-            last, True
-        ):
+        signatures_in = self.models.signatures_in
+        if self.form_of(before) == self.form_of(last) and signatures_in(before) == signatures_in(last):
             gains = [new - old for old, new in pairwise(training.live_bytes[-3:])]
             if min(gains) >= LEAK_BYTES:
                 message = (
@@ -240,6 +239,6 @@ class Progress:
                 self.assume(message, self.loop_line(), may_hide_memory=True)
             if gains[-1] < LEAK_BYTES or min(gains) >= LEAK_BYTES:
                 return True
-        is_alike = set(self._calls_in(before, False)) == set(self._calls_in(last, False))
+        is_alike = self._layers_in(before) == self._layers_in(last)
         training.is_uneven = len(turns) >= (UNEVEN_TURNS if is_alike else MAX_TURNS)
         return training.is_uneven

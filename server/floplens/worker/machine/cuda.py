@@ -218,14 +218,6 @@ class Graph:
         return lambda *args, **kwargs: None
 
 
-def new_graph(original: Any, *args: Any, **kwargs: Any) -> Graph:
-    return Graph()
-
-
-def capture(original: Any, *args: Any, **kwargs: Any) -> ExitStack:
-    return ExitStack()
-
-
 def ungraphed(original: Any, callables: Any, *args: Any, **kwargs: Any) -> Any:
     running().assume("CUDA graphs are left out: these layers run as eager code.")
     return callables

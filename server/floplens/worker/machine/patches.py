@@ -6,6 +6,7 @@ A patch acts only on a thread that is in a simulation. A worker's process is our
 
 import concurrent.futures.thread  # noqa: F401
 import multiprocessing.pool  # noqa: F401  (a patch reaches only what has been imported)
+from contextlib import nullcontext
 
 import torch.utils._device
 import torch.utils.checkpoint
@@ -70,8 +71,8 @@ GPU = [
     Patch("torch.cuda", "device_memory_used", cuda.used_bytes, "It asks the driver"),
     Patch(_CUDA, "get_per_process_memory_fraction", returning(1.0), "Likewise"),
     Patch("torch.cuda", "initial_seed", cuda.initial_seed, "Likewise"),
-    Patch("torch.cuda", "CUDAGraph", cuda.new_graph, "A capture needs the driver"),
-    Patch("torch.cuda", "graph", cuda.capture, "Likewise"),
+    Patch("torch.cuda", "CUDAGraph", returning(cuda.Graph()), "A capture needs the driver"),
+    Patch("torch.cuda", "graph", returning(nullcontext()), "Likewise"),
     Patch("torch.cuda", "make_graphed_callables", cuda.ungraphed, "Likewise"),
     Patch("torch.cuda.nvtx", "range_push range_pop mark", _NOTHING, "Only a build for CUDA has them"),
     Patch("torch.cuda", "get_rng_state", cuda.philox_state, "Checkpoints and DTensor ask for it"),
