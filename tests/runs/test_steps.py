@@ -77,6 +77,18 @@ def test_four_micro_batches_stand_for_all_that_a_counter_adds_up(dry, loop):
     assert adding // 4996 // WIDTH**2 == 1  # each further one is added to the gradient
 
 
+def test_a_function_for_numba_is_left_as_it_is(dry):
+    compiled = """
+    def njit(function): print(*function.__code__.co_names)
+    @njit
+    def due(count, accum):
+        for i in range(count):
+            if i % accum == 0: abs(i)
+    STEP
+    """
+    assert dry(script(SGD, compiled))["output"] == "range abs\n"
+
+
 def test_an_epoch_that_is_shorter_than_the_period_ends_its_step(dry):
     loop = f"""
     ran = 0

@@ -61,15 +61,19 @@ def _operands(test: ast.expr) -> Iterator[ast.expr]:
         yield test
 
 
+def _is_compiled(node: ast.AST) -> bool:
+    """numba compiles such a function's bytecode, so it must stay as it is."""
+    decorators = map(ast.unparse, node.decorator_list if isinstance(node, ast.FunctionDef) else ())
+    return any("jit" in each or "vectorize" in each for each in decorators)
+
+
 class _Loops(ast.NodeTransformer):
     def __init__(self) -> None:
         self._depth = 0
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any(
-            "jit" in ast.unparse(each) or "vectorize" in ast.unparse(each) for each in node.decorator_list
-        ):
-            return node  # numba compiles the bytecode
+        if _is_compiled(node):
+            return node
         outer, self._depth = self._depth, 0
         self.generic_visit(node)
         self._depth = outer
@@ -145,7 +149,9 @@ def _steps(statement: ast.If) -> bool:
 def _counters(tree: ast.Module) -> set[ast.BinOp]:
     """The remainders by a period of accumulation, which is known by its name or by guarding a step."""
     found, periods = set[ast.BinOp](), set[str]()
-    for node in ast.walk(tree):
+    nodes: list[ast.AST] = [tree]
+    for node in nodes:
+        nodes += (child for child in ast.iter_child_nodes(node) if not _is_compiled(child))
         own = list(_remainders(node.test)) if isinstance(node, (ast.If, ast.IfExp)) else []
         found.update(own, _remainders(node) if isinstance(node, (ast.Compare, ast.UnaryOp)) else ())
         if own and isinstance(node, ast.If) and _steps(node):
