@@ -256,3 +256,27 @@ def test_a_function_that_gives_no_size_comes_after_a_pages_example(found):
         "other.py": "from model import Net\ndef again(own):\n    return Net(*own.args)",
     }
     assert found(files, MODEL.replace("width=2", "width"))["model"] == "Net(14)"
+
+
+@pytest.mark.parametrize(("default", "model"), [(32, "Net(4)"), (512, "Net()")])
+def test_a_main_blocks_toy_comes_after_the_classs_own_defaults(found, default, model):
+    assert found({}, MODEL.replace("width=2", f"width={default}") + SMOKE)["model"] == model
+
+
+def test_sizes_that_only_a_test_gives_are_called_so(session, write):
+    write("from model import Net\ndef test_it():\n    Net(5)(torch.randn(1, 3, 8, 8))", "tests/test_net.py")
+    report = session.profile(write(MODEL.replace("width=2", "width")))
+    assert "Net(5)(torch.randn(1, 3, 8, 8))  (a test's sizes)" in str(report)
+
+
+@pytest.mark.parametrize("setting", ["args.head", "vars_of['head']"])
+def test_what_a_script_does_to_its_model_has_the_commands_values(found, setting):
+    script = TRAIN.replace("args = ", "parser.add_argument('--head', type=int, default=0)\nargs = ").replace(
+        "net(torch",
+        f"if {setting}:\n    net.body[1] = torch.nn.Conv2d(args.width, {setting}, 1)\nnet(torch",
+    )
+    script = script.replace("net = ", "vars_of = vars(args)\nnet = ")
+    own = found(
+        {"train.py": script, "README.md": "Run `python train.py --data d --width 32 --head 7` to train."}
+    )
+    assert own["params"] == (3 + 1) * 32 + (32 + 1) * 7

@@ -20,6 +20,8 @@ class Built(NamedTuple):
     inputs: Sequence[str] = ()
     precision: str | None = None
     """Of the autocast under which it was called."""
+    values: Mapping[str, str] = {}
+    """By their text, what the expressions in the code that goes on from `sources` stood for."""
 
 
 class Followed(NamedTuple):

@@ -15,15 +15,7 @@ from typing import NamedTuple
 
 from floplens.source import project, text
 from floplens.source.classes import Imported, method, names_in, needs_no_arguments, top_level
-from floplens.source.inlining import (
-    HOLE,
-    Inliner,
-    Vantage,
-    calls_in,
-    command_line_defaults,
-    imports_in,
-    unmoved,
-)
+from floplens.source.inlining import HOLE, Inliner, Vantage, calls_in, imports_in, unmoved
 from floplens.source.preparation import Preparation
 from floplens.source.project import Home
 from floplens.source.scenario import Source, arguments_text
@@ -194,7 +186,9 @@ class Evidence:
             inliner.replacements = {name: name for name in self._imported}
         return inliner
 
-    def _uses_in(self, path: str, tree: ast.Module, names: Collection[str], rank: int) -> Iterator[Use]:
+    def _uses_in(
+        self, path: str, tree: ast.Module, names: Collection[str], rank: int, values: Mapping[str, str] = {}
+    ) -> Iterator[Use]:
         for call, function, cls in calls_in(tree):
             callee = dotted(call.func)
             if not callee or (cls is not None and method(cls, "forward")):
@@ -213,6 +207,7 @@ class Evidence:
             if own is None or own.endswith(("__init__", "apply", "forward")):
                 continue
             inliner, vantage = self._inliner(path, tree), Vantage(tree, function, call.lineno)
+            inliner.replacements.update(values)
             built = inliner.inline(ast.Call(ast.Name(HOLE, ast.Load()), call.args, call.keywords), vantage)
             assert isinstance(built, ast.Call)
             lines = list(dict.fromkeys([call.lineno, *inliner.followed]))
@@ -266,6 +261,15 @@ class Evidence:
                     uses += self._uses_in(self.home.path, tree, names, IN_DOCS)
         return uses
 
+    def at(self, sources: Sequence[Source], names: Collection[str], values: Mapping[str, str]) -> Use | None:
+        """The call on one of those lines of a script that was followed, and there had those values."""
+        for path in dict.fromkeys(source.file for source in sources):
+            tree = text.parse_file(path, self.buffers) or ast.Module([], [])
+            for use in self._uses_in(path, tree, names, IN_PROJECT, values):
+                if use.sources and use.sources[0] in sources:
+                    return use
+        return None
+
     def in_project(self, names: Collection[str]) -> list[Use]:
         uses: list[Use] = []
         for path, tree in self._trees_naming(names):
@@ -312,13 +316,3 @@ class Evidence:
                 near = set(re.findall(r"\w+", settings[max(match.start() - _NEAR, 0) : match.end() + _NEAR]))
                 found[len(near.intersection(beside) - {name})].append(value)
         return ([mode(found[max(found)])], max(found)) if found else ([], 0)
-
-    def command_line_defaults(self) -> dict[str, str]:
-        """From the source and the nearest files that parse a command line."""
-        parsing = [path for path in self._project("add_argument(") if path.endswith(".py")]
-        trees = [self.tree, *filter(None, (text.parse_file(path, self.buffers) for path in parsing[:4]))]
-        return {
-            name: ast.unparse(value)
-            for tree in reversed(trees)
-            for name, value in command_line_defaults(tree).items()
-        }

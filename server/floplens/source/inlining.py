@@ -53,37 +53,6 @@ def unmoved(node: ast.expr) -> ast.expr:
     return node
 
 
-@lru_cache(maxsize=64)
-def command_line_defaults(tree: ast.Module) -> dict[str, ast.expr]:
-    """The literal default of each argparse option."""
-    defaults: dict[str, ast.expr] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and last_name(node.func) == "add_argument":
-            flags = [
-                part.value
-                for part in node.args
-                if isinstance(part, ast.Constant) and isinstance(part.value, str)
-            ]
-            given = {keyword.arg: keyword.value for keyword in node.keywords}
-            action = getattr(given.get("action"), "value", None)
-            implied = (
-                ast.Constant(action == "store_false") if action in ("store_true", "store_false") else None
-            )
-            value = given.get("default", implied)
-            if flags and value is not None and is_literal(value):
-                if (
-                    isinstance(value, ast.Constant)
-                    and isinstance(value.value, str)
-                    and last_name(given.get("type")) in ("int", "float")
-                ):
-                    value = ast.Call(given["type"], [value], [])
-                name = getattr(given.get("dest"), "value", None) or max(flags, key=len).lstrip("-").replace(
-                    "-", "_"
-                )
-                defaults.setdefault(name, value)
-    return defaults
-
-
 def _assignments(body: Sequence[ast.stmt], name: str) -> list[tuple[int, ast.expr | None]]:
     """Each line that binds the name, with the value if it is plain to see."""
     found: list[tuple[int, ast.expr | None]] = []
@@ -157,6 +126,7 @@ class Inliner:
         self.name_import = name_import
         self.imports = imports_in(tree)
         self.replacements: dict[str, str] = {}
+        """By the text of a name, an attribute or an item."""
         self.followed: dict[int, None] = {}
         """The lines whose values it has put in."""
         self._keeps_moves = False
@@ -174,8 +144,10 @@ class Inliner:
     ) -> ast.expr:
         """`own` has the names that a lambda or a comprehension binds."""
         node = node if self._keeps_moves and not depth else unmoved(node)
-        if dotted(node) in self.replacements:
-            return expression(self.replacements[dotted(node)])
+        if (
+            code := ast.unparse(node) if isinstance(node, ast.Subscript) else dotted(node)
+        ) in self.replacements:
+            return expression(self.replacements[code])
         if depth > MAX_DEPTH:
             return hole()
         if isinstance(node, ast.Name):
@@ -231,12 +203,7 @@ class Inliner:
         if isinstance(owner, ast.Call) and last_name(owner.func) in ("SimpleNamespace", "Namespace"):
             return next((k.value for k in owner.keywords if k.arg == node.attr), hole())
         text = ast.unparse(owner)
-        if HOLE in text or "parse_" in text:
-            default = command_line_defaults(self.tree).get(node.attr)
-            if line := getattr(default, "lineno", None):
-                self.followed[line] = None
-            return default or hole()
-        return ast.Attribute(owner, node.attr, ast.Load())
+        return hole() if HOLE in text or "parse_" in text else ast.Attribute(owner, node.attr, ast.Load())
 
     @staticmethod
     def _last(

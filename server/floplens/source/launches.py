@@ -22,6 +22,7 @@ _FRAMEWORK = re.compile(
 _WORK = re.compile(
     r"\.(backward|fit|train|generate|from_pretrained|step|parse_args)\(|\b(pipeline|generate|train)\(|hydra\.main"
 )
+_IN_A_SENTENCE = re.compile(r"^[^`\n]*`((?:python|torchrun)[^`\n]+)`.*", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)=("[^"]*"|'[^']*'|\S*)\s*(?:#.*)?$""")
 _STARTS = re.compile(r"\.py\b| -m ")
 _LOOP = re.compile(r"""^\s*for\s+(\w+)\s+in\s+("[^"]*"|'[^']*'|[^\s;]+)""")
@@ -93,7 +94,10 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 def _commands(file: str, modified: int) -> list[tuple[int, commands.Command]]:
     found = []
     with suppress(OSError), open(file, encoding="utf-8-sig", errors="replace") as opened:
-        for number, line in _lines(opened.read(MAX_LAUNCHER_BYTES)):
+        content = opened.read(MAX_LAUNCHER_BYTES)
+        for number, line in _lines(
+            _IN_A_SENTENCE.sub(r"\1", content) if file.lower().endswith(".md") else content
+        ):
             with suppress(ValueError):
                 found += [(number, commands.parse(commands.split(line)))] if _STARTS.search(line) else []
     return found

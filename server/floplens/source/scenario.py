@@ -55,11 +55,14 @@ class Scenario(NamedTuple):
     """The names of the sizes that we made up. "input" is the input's."""
     is_invented: bool = False
     """Most of the model's own sizes are among them."""
+    is_from_a_test: bool = False
 
     @property
     def label(self) -> str:
         """Its origin, with what is ours."""
         named = ", ".join([*self.ours[:3], *"…" * (len(self.ours) > 3)])
+        if self.is_from_a_test and self.origin == FOUND:
+            return "a test's sizes"
         return f"{self.origin} {named}" if named and self.origin == GUESSED else self.origin
 
     @property

@@ -23,6 +23,7 @@ from floplens.source.project import Home
 from floplens.source.scenario import Source
 from floplens.worker.follow.spelling import Speller
 from floplens.worker.follow.tolerance import ABSENT
+from floplens.worker.follow.values import values_in
 from floplens.worker.guess.preparing import AMP
 
 MOST_SOURCES = 3
@@ -41,6 +42,7 @@ class _Construction:
     contains: dict[str, None] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
     precision: str | None = None
+    values: dict[str, str] = field(default_factory=dict)
     attributes: Collection[str] = ()
     """That it had once it was built."""
 
@@ -117,6 +119,7 @@ class Models:
             own.attributes = set(vars(layer))
             self.building.pop()
             if own.contains and not self.building:
+                own.values = values_in(self.users_frames()[:MOST_SOURCES])
                 self.on_built()
 
     def _sources(self) -> list[Source]:
@@ -201,8 +204,7 @@ class Models:
                 model, given = self._call_of(each.layer), len(each.args) + len(each.kwargs)
                 if model and (HOLE not in model or model.count(HOLE) < given):
                     name = self._name_of(type(each.layer))
-                    found.append(
-                        Built(name, model, [*each.contains], each.sources, each.inputs, each.precision)
-                    )
+                    known = each.sources, each.inputs, each.precision, each.values
+                    found.append(Built(name, model, [*each.contains], *known))
         self._speller.is_wanted = lambda name: True
         return found

@@ -1,7 +1,7 @@
 """Asks the host to follow the project's entry points, and turns what they build into ways to try."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from floplens.protocol.following import Built, Followed
 from floplens.source.evidence import IN_PROJECT, Use
@@ -24,22 +24,21 @@ class Following:
     def is_pending(self, name: str) -> bool:
         return self._ask(name, DOCUMENTED, may_run=False) is True
 
-    def built(self, name: str, rank: int) -> list[Built]:
+    def _built(self, name: str, rank: int) -> list[Built]:
         """The models that are of that class or contain it, the outermost first."""
         answer = self._ask(name, rank)
         return [] if isinstance(answer, bool) else [each for each in answer[1].built if name in each.contains]
 
-    def uses(self, name: str, rank: int, read: Sequence[Use]) -> Iterator[tuple[str, Use]]:
-        """Each with its class. What the script then does to its model comes from the same call in `read`."""
+    def uses(self, name: str, rank: int, read: Callable[[Built], Use | None]) -> Iterator[tuple[str, Use]]:
+        """Each with its class. What the script then does to its model comes from `read`."""
         if isinstance(answer := self._ask(name, rank), bool):
             return
         entry, followed = answer
         if followed.is_late and not any(each.inputs for each in followed.built):
             words = f"{os.path.basename(entry.script)} could not be followed to its first batch."
             self.notes[name] = f"{words} It crashed, or took longer than the setting `timeout`."
-        for each in self.built(name, rank):
-            same = next((use for use in read if use.sources and use.sources[0] in each.sources), None)
-            use = same or Use("", [], IN_PROJECT)
+        for each in self._built(name, rank):
+            use = read(each) or Use("", [], IN_PROJECT)
             sources = [*filter(None, [entry.written]), *each.sources]
             yield (
                 each.name,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from floplens.source import classes, comments, project, text, vocabulary
 from floplens.source.classes import Definition
@@ -13,6 +14,7 @@ from floplens.source.inlining import HOLE
 from floplens.source.launches import DOCUMENTED, FUNCTION, MAIN_BLOCK
 from floplens.source.relations import Relations
 from floplens.source.scenario import FOUND, GUESSED, Scenario, Source, shapes_in
+from floplens.source.statements import is_main_guard
 from floplens.worker.guess.arguments import Call, Hints
 from floplens.worker.guess.calling import Caller, weaker
 from floplens.worker.guess.followed import Following
@@ -29,6 +31,8 @@ WORK_FOR_CONTAINERS = 40_000
 WORK_A_CLASS = 150_000
 MAX_WAYS = 5
 MAX_CONTAINERS = 3
+A_TOY = 20
+"""Has this many times fewer parameters."""
 _NO_USE = Use("", [], IN_TESTS)
 
 
@@ -75,7 +79,7 @@ class Search:
     def hints(self) -> Hints:
         known = classes.names_in(self.evidence.tree.body)
         configs = [name for name in (*known.bases, *known.imports) if vocabulary.CONFIG_CLASS.search(name)]
-        defaults = {**self.evidence.command_line_defaults(), **self.relations.defaults()}
+        defaults = self.relations.defaults()
         layers = [name for name in self.relations.roots_first() if "<" not in name]
 
         def values(name: str, beside: Collection[str]) -> list[str]:
@@ -112,10 +116,9 @@ class Search:
         """Calls of the class itself, or with `is_whole` of the models that contain it."""
         if self.following is None:
             return []
-        makers, read = self._makers(name), []
-        if self.following.built(name, rank):
-            read = self.evidence.in_file(makers) + self.evidence.in_project(makers)
-        return [use for own, use in self.following.uses(name, rank, read) if (own != name) == is_whole]
+        makers = self._makers(name)
+        uses = self.following.uses(name, rank, lambda own: self.evidence.at(own.sources, makers, own.values))
+        return [use for own, use in uses if (own != name) == is_whole]
 
     def in_order(self) -> list[str]:
         """Outermost first. A base class that the author builds comes before the classes derived from it."""
@@ -130,15 +133,34 @@ class Search:
                     names.insert(names.index(name), base)
         return names
 
+    def _parameters(self, code: str) -> int:
+        model = self.trials.build(Scenario(code, within=self.within))
+        own = model.parameters() if isinstance(model, nn.Module) else ()
+        return sum(each.numel() for each in own if not is_lazy(each))
+
+    def _is_toy(self, name: str, use: Use) -> bool:
+        """Whether it is the main block's, and far smaller than the class's defaults make it."""
+        blocks = [
+            range(n.lineno, (n.end_lineno or 0) + 1) for n in self.evidence.tree.body if is_main_guard(n)
+        ]
+        lines = [each.line for each in use.sources if each.file == self.home.path]
+        if not any(line in block for line in lines for block in blocks) or HOLE in use.model:
+            return False
+        usual = self.own_defaults(name)
+        return usual not in ("", use.model) and 0 < A_TOY * self._parameters(use.model) < self._parameters(
+            usual
+        )
+
     def _uses(self, name: str) -> Iterator[Use]:
         """From the most trusted to the least. The project is read only if the file has nothing that works."""
         makers = self._makers(name)
         own = self.evidence.in_file(makers)
         yield from self._followed(name, DOCUMENTED)
-        written = [use for use in own if use.rank == IN_FILE]
+        toys = [use for use in own if use.rank == IN_FILE and self._is_toy(name, use)]
+        written = [use for use in own if use.rank == IN_FILE and use not in toys]
         whole = [use for use in written if use.inputs and HOLE not in use.model]
         yield from whole
-        yield from self._followed(name, MAIN_BLOCK)
+        yield from (use for use in self._followed(name, MAIN_BLOCK) if not self._is_toy(name, use))
         yield from sorted((use for use in written if use not in whole), key=lambda use: not use.inputs)
         ready = [
             Use(f"{factory}()", [], IN_FILE) for factory in makers[1:] if self.relations.is_ready(factory)
@@ -160,7 +182,8 @@ class Search:
         # Tests build toys, so a class that has sizes of its own keeps them.
         tests = [use for use in elsewhere if use.rank == IN_TESTS][:2]
         plain = Use(name, shown + [text for use in tests for text in use.inputs], IN_TESTS + 1)
-        yield from [plain, *tests] if self.own_defaults(name) else [*tests, plain]
+        last = [use._replace(rank=plain.rank) for use in (*toys, *tests)]
+        yield from [plain, *last] if self.own_defaults(name) else [*tests, plain]
 
     def _built_text(self, name: str) -> str | None:
         """How to build a class that another takes as an argument."""
@@ -206,9 +229,11 @@ class Search:
             if inputs
             else ()
         )
-        return found._replace(
-            scenario=found.scenario._replace(sources=[*dict.fromkeys([*use.sources, *more])])
+        sources, is_tests = (
+            [*dict.fromkeys([*use.sources, *more])],
+            use.rank >= IN_TESTS and bool(use.sources),
         )
+        return found._replace(scenario=found.scenario._replace(sources=sources, is_from_a_test=is_tests))
 
     def _attempt(self, scenario: Scenario, use: Use) -> Found:
         """Builds it, guessing the arguments that are missing, and looks for its input."""
