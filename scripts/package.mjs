@@ -8,9 +8,10 @@ const { build } = await import("esbuild");
 const { createVSIX } = await import("@vscode/vsce");
 
 const stage = path.join(root, "build", "extension");
+const MSGPACK = "msgpack==1.2.4";
 
 function copy(from, to) {
-  const filter = (file) => !/^(\.|__pycache__$)/.test(path.basename(file));
+  const filter = (file) => !/^(\.|__pycache__$)|\.(so|pyd)$/.test(path.basename(file));
   fs.cpSync(path.join(root, from), path.join(stage, to), { recursive: true, filter });
 }
 
@@ -21,6 +22,8 @@ function bundlePython() {
     const pure = ["--platform=any", "--only-binary=:all:", "--python-version=3.10", "--no-compile"];
     const pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"];
     run(python, [...pip, ...pure, "--target", libs, "-r", requirements]);
+    // msgpack has no pure wheel. Any of its wheels has the pure code, which runs where the compiled part is gone.
+    run(python, [...pip, "--no-compile", "--target", libs, MSGPACK]);
   });
   copy(libs, "bundled/libs");
   copy("server/floplens", "bundled/server/floplens");

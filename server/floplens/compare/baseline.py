@@ -17,8 +17,11 @@ def growths(before: Cost, after: Cost) -> dict[str, str]:
 
 
 class Baseline:
-    def __init__(self, label: str, model: Model, now: Model) -> None:
-        self.label, self.model, self._now = label, model, now
+    def __init__(self, label: str, model: Model, now: Model, commit: str = "") -> None:
+        self.label, self.model, self._now, self.commit = label, model, now, commit
+
+    def beside(self, now: Model) -> "Baseline":
+        return Baseline(self.label, self.model, now, self.commit)
 
     @cached_property
     def comparison(self) -> Comparison:

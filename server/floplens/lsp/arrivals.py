@@ -12,7 +12,7 @@ from floplens.pool.counts import Count
 from floplens.protocol.reads import Reads
 from floplens.protocol.results import Result
 
-_UNCONFIRMED = -1
+UNCONFIRMED = -1
 """The revision of a draft, which is thereby shown as stale."""
 
 
@@ -64,7 +64,7 @@ class Arrivals:
     def take_draft(self, result: Result) -> None:
         """The figures of the last scenario, which the search has yet to confirm."""
         at = next((at for at, e in enumerate(self._previous) if e.result.anchor == result.anchor), 0)
-        if entry := self._replacing(result, _UNCONFIRMED):
+        if entry := self._replacing(result, UNCONFIRMED):
             self._previous.insert(at, entry)
             self._show()
 
@@ -81,6 +81,10 @@ class Arrivals:
         document.count_s = 0.0 if is_first else self._first_s or 0.0
         has_changed = is_first or bool(self._previous) or document.not_models != count.not_models
         document.entries = self._fresh + ([] if count.is_loadable else self._previous)
-        document.not_models, document.counted_revision = count.not_models, self._revision
+        document.count, document.not_models, document.counted_revision = (
+            count,
+            count.not_models,
+            self._revision,
+        )
         if has_changed:
             self._on_change(document)

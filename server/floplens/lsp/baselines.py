@@ -152,6 +152,7 @@ class Baselines:
             document.baseline_problem = problem
             self._on_change(document)
             self._on_problem()
+        commit = next((key[0].id for key, made in self._snapshots.items() if made is snapshot), "")
         for entry in entries:
             before = entry.baseline and entry.baseline.model
             if snapshot is not None and not os.path.isdir(snapshot.folder):
@@ -159,7 +160,7 @@ class Baselines:
             model = await self._model(document, entry, snapshot) if snapshot else None
             if model is not before:
                 label = PINNED if document.pinned else document.settings.baseline
-                entry.baseline = Baseline(label, model, entry.model) if model else None
+                entry.baseline = Baseline(label, model, entry.model, commit) if model else None
                 self._on_change(document)
 
     async def _work(self) -> None:

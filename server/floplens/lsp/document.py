@@ -1,6 +1,7 @@
 """An open file: its text, and the latest figures for it."""
 
 import ast
+import asyncio
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from floplens.config.settings import Settings
 from floplens.hardware.device import Device
 from floplens.lsp import linemap
 from floplens.lsp.choices import Choices
+from floplens.pool.counts import Count
 from floplens.protocol.graph_breaks import Explanations
 from floplens.protocol.reads import Reads
 from floplens.protocol.results import Result
@@ -112,6 +114,8 @@ class Document:
     """What its last counts have read."""
     changed_meanwhile: dict[str, str] = field(default_factory=dict)
     """Other files that changed while it was being counted, with their content."""
+    count: Count | None = None
+    """The last that came to its end."""
     counted_revision: int = -1
     count_s: float = 0.0
     pinned: bool = False
@@ -120,6 +124,8 @@ class Document:
     baseline_problem: str | None = None
     failing_before: set[str] | None = None
     """During a burst of typing, the anchors of the models that failed before it."""
+    reopening: "asyncio.Future[None] | None" = None
+    """Looks for its figures on disk. Its first count waits for that."""
     _meaning: object = None
 
     def update(self, text: str, buffers: texts.Buffers) -> bool:
@@ -260,7 +266,7 @@ class Document:
             entry.earlier = good
         elif good is not None:
             if good.baseline is not None:
-                entry.baseline = Baseline(good.baseline.label, good.baseline.model, entry.model)
+                entry.baseline = good.baseline.beside(entry.model)
             self.pass_measurement(good, entry)
         return entry
 

@@ -58,7 +58,6 @@ class RunRequests:
             return {"error": None, "missing_repository": ""}
         except (ValueError, Unusable) as error:
             return {"error": str(error), "missing_repository": ""}
-        self._workspace.start_polling()
         return {"error": None, "missing_repository": run.result.missing_repository}
 
     async def vary_run(self, params: Any) -> editor.Sweep:

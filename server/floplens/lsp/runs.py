@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +14,7 @@ from floplens.analysis.model import Model
 from floplens.analysis.reruns import Rerun
 from floplens.analysis.runs import Run
 from floplens.config import settings as configuration
+from floplens.config.options import Options
 from floplens.config.runs import Launch
 from floplens.config.settings import Settings
 from floplens.hardware.device import Device
@@ -22,13 +23,18 @@ from floplens.lsp.scheduler import IDLE_S, Scheduler
 from floplens.pool.counts import Cancelled
 from floplens.pool.runs import DryRun
 from floplens.pool.workers import Pool, Unusable
+from floplens.protocol.decoding import decode
 from floplens.protocol.reads import Reads
 from floplens.protocol.results import Result
+from floplens.protocol.runs import RunResult
 from floplens.render import runs
+from floplens.source import project
 from floplens.source.scenario import Scenario
+from floplens.store import cache, records
 
 PAUSE_S = 1.5
 """After the last edit, before it runs again."""
+_KIND = "runs"
 
 Answer = TypeVar("Answer")
 
@@ -36,6 +42,15 @@ Answer = TypeVar("Answer")
 class Asked(NamedTuple):
     words: list[str]
     folder: str
+
+
+class _Kept(NamedTuple):
+    results: Sequence[RunResult]
+    texts: Mapping[str, str]
+
+
+def _key(launch: Launch, options: Options) -> object:
+    return list(launch.command.words), launch.folder, launch.cluster, options
 
 
 class Runs:
@@ -49,6 +64,7 @@ class Runs:
         self.shown = ShownRun()
         self.reads = Reads()
         self.on_update: Callable[[str], object] = lambda message: None
+        self.on_shown: Callable[[], None] = lambda: None
         self._documents, self._calibrations = scheduler.documents, scheduler.calibrations
         self._settings, self._on_change = settings, on_change
         # Its own workers, so that typing never waits for a run.
@@ -60,6 +76,7 @@ class Runs:
         self._made: dict[str, Launch] = {}
         """By script. They say at what size its classes are meant."""
         scheduler.users_runs = lambda: [launch.entry for launch in reversed(self._made.values())]
+        self._has_resumed = False
         self._timer: asyncio.TimerHandle | None = None
         self._following: asyncio.Future[None] | None = None
 
@@ -93,6 +110,8 @@ class Runs:
     def clear(self) -> None:
         self.cancel()
         before, self._asked, self.reads = (self.shown.script, *self.shown.files), None, Reads()
+        for script in self._made:
+            records.write(_KIND, script, "", None)
         vars(self.shown).update(vars(ShownRun()))
         self._thread.submit(self._pool.stop)
         self._refresh(before)
@@ -102,19 +121,37 @@ class Runs:
         if self._running is not None:
             self._running.cancel()
         self._pool.shut_down()
-        self._thread.shutdown(wait=True, cancel_futures=True)
+        self._thread.shutdown(wait=True)
         self._pool.close()
+
+    def resume(self, folders: Sequence[str]) -> None:
+        """Takes up the runs that an earlier window made in those folders, and shows the last."""
+        if self._has_resumed:
+            return
+        self._has_resumed, last = True, None
+        for script, _, asked in records.read(
+            _KIND, lambda each: decode([each["words"], each["folder"]], Asked)
+        ):
+            if any(project.is_within(script, folder) for folder in folders):
+                with suppress(ValueError):  # the script has gone
+                    self._made[script], last = self._resolve(asked)[0], asked
+        if last is not None:
+            self._asked = last
+            self._following = asyncio.ensure_future(self._follow(is_resumed=True))
 
     def _resolve(self, asked: Asked) -> tuple[Launch, Settings]:
         """The editor's time limit is that of a count."""
         own = {name: value for name, value in self._settings().items() if name != "timeout"}
         return configuration.for_run(*asked, own)
 
+    def _buffers(self) -> dict[str, str]:
+        return {d.path: d.outline.text for d in self._documents.values() if d.unsaved and d.outline}
+
     async def _in_thread(
         self, settings: Settings, work: Callable[[Rerun], Answer], fetch: bool = False
     ) -> Answer:
         loop, revision = asyncio.get_running_loop(), self._revision
-        buffers = {d.path: d.outline.text for d in self._documents.values() if d.unsaved and d.outline}
+        buffers = self._buffers()
 
         def rerun(launch: Launch, target: Device) -> Run:
             options = settings.options(target.gpu)
@@ -134,8 +171,11 @@ class Runs:
         self._rest()
         return answer
 
-    async def start(self, asked: Asked, fetch: bool = False) -> Run:
-        """Raises ValueError, Unusable or Cancelled."""
+    async def start(self, asked: Asked, fetch: bool = False, is_resumed: bool = False) -> Run:
+        """One that is resumed comes from the disk, if it is up to date there.
+
+        Raises ValueError, Unusable or Cancelled.
+        """
         launch, settings = self._resolve(asked)
         self.cancel()
         before, shown, revision = (self.shown.script, *self.shown.files), self.shown, self._revision
@@ -144,10 +184,27 @@ class Runs:
         self._asked, self._premises = asked, _premises(launch, settings)
         shown.script, shown.is_stale, shown.activity = launch.path, True, "Running"
         self._refresh(before)
-        texts = {each.path: each.outline.text for each in self._documents.values() if each.outline}
+        texts: Mapping[str, str] = {
+            each.path: each.outline.text for each in self._documents.values() if each.outline
+        }
+
+        buffers = self._buffers()
 
         def work(rerun: Rerun) -> Run:
-            run = rerun(launch, self._calibrations.target(settings))
+            nonlocal texts
+            target = self._calibrations.target(settings)
+            key = _key(launch, options := settings.options(target.gpu))
+            if found := is_resumed and cache.recall(key, buffers, _Kept):
+                (results, texts), self.reads = found
+                run = Run(launch, results, options, target, settings.advice)
+            elif is_resumed and settings.count_on not in ("type", "save"):
+                raise Cancelled
+            else:
+                run = rerun(launch, target)
+                if run.failure is None:
+                    read = {path: text for path, text in texts.items() if path in self.reads.files}
+                    known = cache.premises(self.reads, read, read)
+                    self._thread.submit(cache.keep, key, known, buffers, _Kept(run.results, read))
             runs.summary(run)  # so that its figures are worked out on this thread
             return run
 
@@ -157,9 +214,12 @@ class Runs:
             if revision == self._revision:
                 shown.activity = ""
                 self._refresh()
+        self._made.pop(launch.path, None)
         self._made[launch.path] = launch
+        records.write(_KIND, launch.path, "", asked._asdict())
         self._show(run, texts)
         self._calibrations.follow([run.target])
+        self.on_shown()
         return run
 
     def _show(self, run: Run, texts: Mapping[str, str]) -> None:
@@ -227,10 +287,10 @@ class Runs:
         if runs_again:
             self._later(PAUSE_S, lambda: setattr(self, "_following", asyncio.ensure_future(self._follow())))
 
-    async def _follow(self) -> None:
+    async def _follow(self, is_resumed: bool = False) -> None:
         if self._asked is not None:
             with suppress(Cancelled, ValueError, Unusable):
-                await self.start(self._asked)
+                await self.start(self._asked, is_resumed=is_resumed)
 
 
 def _premises(launch: Launch, settings: Settings) -> object:

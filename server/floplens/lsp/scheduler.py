@@ -13,6 +13,7 @@ from floplens.analysis.model import Model
 from floplens.analysis.whatif import Tracer, WhatIf
 from floplens.config import tasks
 from floplens.config.options import Options
+from floplens.hardware.device import Device
 from floplens.lsp.arrivals import Arrivals
 from floplens.lsp.calibrations import Calibrations
 from floplens.lsp.document import Document, Entry
@@ -142,6 +143,20 @@ class Scheduler:
             if problem or not self._waiting:
                 self._on_status(False, "", problem)
 
+    def count_of(self, document: Document, factory: str, target: Device) -> Count:
+        """All that it would be asked now. Raises ValueError."""
+        assert document.outline is not None
+        settings, choices, buffers = document.settings, document.choices, self.buffers(document)
+        outline, given = tasks.given(document.outline, settings)
+        count = Count(outline, settings.options(target.gpu), [], not factory, buffers, with_choices=True)
+        if factory:
+            count.tasks = [(factory, outline.scenario_of(factory))]
+        else:
+            count.tasks = choices.tasks(outline, given)
+            count.runs = [*choices.variants(document.path), *self.users_runs(), *settings.entries]
+            count.elsewhere = list(choices.containing(outline.home, document.workspace, buffers))
+        return count
+
     async def _count(self, document: Document, factory: str) -> None:
         loop, settings, revision = asyncio.get_running_loop(), document.settings, document.revision
         if document.outline is None:
@@ -149,23 +164,19 @@ class Scheduler:
         self._on_status(True, f"Counting {factory or document.outline.home.module}", None)
         self.pool.warm()
         target = await loop.run_in_executor(self._thread, self.calibrations.target, settings)
+        if document.reopening is not None:
+            await document.reopening
         if document.revision != revision or document.uri not in self.documents:
             return
-        outline, given = tasks.given(document.outline, settings)
-        options, buffers = settings.options(target.gpu), self.buffers(document)
+        count = self.count_of(document, factory, target)
         texts = {other.path: other.outline.text for other in self.documents.values() if other.outline}
-        arrivals = Arrivals(document, factory, options, target, texts, self._on_change)
-        count = Count(outline, options, [], not factory, buffers, arrivals.kept, with_choices=True)
-        if factory:
-            count.tasks = [(factory, outline.scenario_of(factory))]
-        else:
-            count.tasks = document.choices.tasks(outline, given)
-            count.runs = [*document.choices.variants(document.path), *self.users_runs(), *settings.entries]
-            count.elsewhere = list(document.choices.containing(document.path, document.workspace, buffers))
+        arrivals = Arrivals(document, factory, count.options, target, texts, self._on_change)
+        count.kept = arrivals.kept
         count.on_result = lambda result: loop.call_soon_threadsafe(arrivals.take, result)
         if arrivals.wants_drafts:
             count.on_draft = lambda result: loop.call_soon_threadsafe(arrivals.take_draft, result)
-        self._started, reads = count, Reads({path: stamp(path) for path in document.choices.paths})
+        chosen = document.choices.paths(document.workspace or count.outline.home.root)
+        self._started, reads = count, Reads({path: stamp(path) for path in chosen})
         await loop.run_in_executor(self._thread, count.run, self.pool)
         log.info("counted %s %s in %.2f s", document.path, factory, time.monotonic() - arrivals.started)
         if document.revision != revision:

@@ -46,8 +46,8 @@ def _follow_documents(server: LanguageServer, workspace: Workspace) -> None:
             workspace.editor_settings = params.initialization_options
 
     @server.feature(types.SHUTDOWN)
-    def shut_down(params: None) -> None:
-        workspace.fall_silent()
+    async def shut_down(params: None) -> None:
+        await workspace.fall_silent()
 
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def configure(params: types.DidChangeConfigurationParams) -> None:
@@ -188,3 +188,4 @@ def serve() -> None:
         breaks.close()
         workspace.runs.close()
         workspace.scheduler.close()
+        workspace.reopening.close()

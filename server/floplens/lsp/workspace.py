@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from floplens.lsp.baselines import Baselines
 from floplens.lsp.choices import Choices
 from floplens.lsp.document import Document, Explained
 from floplens.lsp.lenses import start_of
+from floplens.lsp.reopening import Reopening
 from floplens.lsp.runs import Runs
 from floplens.lsp.scheduler import Scheduler
 from floplens.protocol import editor
@@ -31,6 +33,7 @@ REFRESH_PAUSE_S = 0.03
 TYPING_PAUSE_S = 1.5
 """A new failure is shown only after it."""
 POLL_S = 2.0
+LAST_COUNT_S = 0.2
 
 
 def path_of(uri: str) -> str | None:
@@ -51,7 +54,8 @@ class Workspace:
         self.documents: dict[str, Document] = {}
         self.editor_settings: dict[str, Any] = {}
         self.scheduler = Scheduler(self.documents, self.changed, self._status)
-        self.baselines = Baselines(self.scheduler, self.changed, self._report_mistakes)
+        self.baselines = Baselines(self.scheduler, self._compared, self._report_mistakes)
+        self.reopening = Reopening(self.scheduler, self.changed)
         self.scheduler.on_counted = self._counted
         self.calibrations = self.scheduler.calibrations
         self.calibrations.on_change = lambda: self._status(*self._work)
@@ -59,6 +63,7 @@ class Workspace:
         self.explained: Explained | None = None
         self.choices = Choices()
         self.runs = Runs(self.scheduler, lambda: self.editor_settings, self.changed)
+        self.runs.on_shown = self._start_polling
         self._packages = project.installed_packages()
         self._polling: asyncio.Future[None] | None = None
         self._typing: dict[str, asyncio.TimerHandle] = {}
@@ -101,6 +106,7 @@ class Workspace:
                 next(iter(folders), os.getcwd()), "".join(filter(str.isalnum, uri))[-40:] + ".py"
             )
         settings = self._settings(path, folder or next(iter(folders), None))
+        self.choices.load(path)
         document = Document(
             uri, path, folder, settings, allowed, self.choices, self.documents, self.runs.shown
         )
@@ -109,8 +115,13 @@ class Workspace:
         document.update(content, self.scheduler.buffers(document))
         self._report_mistakes()
         if document.unsaved:
+            self.runs.file_changed(document.path, settings.count_on == "type")
             self._recount_dependents(document.path, document.text, "type")
+        if self.get(uri):
+            self.runs.resume(folders)
         self.recount(document, "open")
+        if document.has_models and self.get(uri):
+            document.reopening = asyncio.ensure_future(self.reopening.recall(document))
 
     def edit(self, uri: str, content: str) -> None:
         document = self.documents.get(uri)
@@ -120,6 +131,7 @@ class Workspace:
                 self._recount_dependents(document.path, document.text, "type")
                 self.recount(document, "type")
             else:
+                self.reopening.keep_soon(document)
                 self.changed(document)
             if uri in self._typing:
                 self._typing[uri].cancel()
@@ -146,6 +158,8 @@ class Workspace:
                     self.recount(other, "save")
 
     def close(self, uri: str) -> None:
+        if uri in self.documents:
+            self.reopening.keep_now(self.documents[uri])
         if document := self.documents.pop(uri, None):
             self.scheduler.cancel(document)
             self.server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
@@ -157,9 +171,13 @@ class Workspace:
             if document.baseline_problem:
                 self._report_mistakes()
 
-    def fall_silent(self) -> None:
-        """The editor is about to close the channel."""
-        for document in self.documents.values():
+    async def fall_silent(self) -> None:
+        """The editor is about to close the channel. A count that has shown its figures is about to end."""
+        for document in list(self.documents.values()):
+            if document.entries and not any(map(document.is_stale, document.entries)):
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self.scheduler.finished(document), LAST_COUNT_S)
+            self.reopening.keep_now(document)
             self.scheduler.cancel(document)
         self.documents.clear()
         self.calibrations.cancel()
@@ -240,8 +258,13 @@ class Workspace:
             self.recount(document, "open")
         else:
             self.baselines.request(document)
+        self.reopening.keep_soon(document)
         self.calibrations.follow(document.targets())
-        self.start_polling()
+        self._start_polling()
+
+    def _compared(self, document: Document) -> None:
+        self.reopening.keep_soon(document)
+        self.changed(document)
 
     def _retarget(self, is_affected: Callable[[Device], bool]) -> None:
         """Figures that are up to date are counted again, whatever `countOn` says. Others will be anyway."""
@@ -270,7 +293,7 @@ class Workspace:
     def uri_of(self, path: str) -> str:
         return next((each.uri for each in self.documents.values() if each.path == path), Path(path).as_uri())
 
-    def start_polling(self) -> None:
+    def _start_polling(self) -> None:
         self._polling = self._polling or asyncio.ensure_future(self._poll())
 
     async def _poll(self) -> None:
