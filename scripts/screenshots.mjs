@@ -23,7 +23,7 @@ const editor = await launch({
   home,
   workspace,
   settings: { "floplens.target": "h100" },
-  screen: { viewport: { width: 1440, height: 900 }, deviceScaleFactor: 1.5 },
+  screen: { viewport: { width: 1280, height: 800 }, deviceScaleFactor: 1.5 },
 });
 
 async function take(name, subject) {
@@ -36,16 +36,16 @@ async function take(name, subject) {
 try {
   await editor.open(sample);
   await editor.showPanel();
-  await editor.resizeSideBar(400);
+  await editor.resizeSideBar(320);
   await editor.openAt(sample, "self.head.weight =");
-  await editor.page.locator(".codelens-decoration", { hasText: "GMACs" }).first().waitFor();
+  await editor.page.locator(".codelens-decoration", { hasText: "GFLOPs" }).first().waitFor();
   await editor.openAt(sample, "return self.head(");
   await take("editor", editor.page);
 
   await editor.statusItem.click();
-  await editor.panel.getByLabel("Optimizer").waitFor();
+  await editor.panel.getByText("One training step").waitFor();
   for (const tab of ["Map", "Roofline", "Memory"]) {
-    await editor.panel.getByRole("tab", { name: tab }).click();
+    await editor.showTab(tab);
     await take(tab.toLowerCase(), editor.page.locator(".part.sidebar"));
   }
 
@@ -53,8 +53,8 @@ try {
   await editor.command("FlopLens: Dry-Run This Script");
   await editor.page.locator(".quick-input-message", { hasText: "It runs in" }).waitFor();
   await editor.answer("qlora/train.py --batch 4");
-  await editor.panel.locator(".verdict.run").waitFor({ timeout: 120_000 });
-  await editor.panel.getByRole("tab", { name: "Layers" }).click();
+  await editor.panel.locator("header", { hasText: "qlora/train.py" }).waitFor({ timeout: 120_000 });
+  await editor.showTab("Summary");
   await editor.page.locator(".codelens-decoration", { hasText: "Fits on" }).first().waitFor();
   await take("dry-run", editor.page);
 
@@ -63,7 +63,7 @@ try {
   await editor.page.locator(".quick-input-message", { hasText: "It runs in" }).waitFor();
   await editor.answer("torchrun --nproc-per-node 8 sharded.py");
   await editor.panel.getByText("sharded.py").first().waitFor({ timeout: 120_000 });
-  await editor.panel.getByRole("tab", { name: "Timeline" }).click();
+  await editor.showTab("Timeline");
   await take("timeline", editor.page);
 } finally {
   await editor.close();

@@ -153,7 +153,9 @@ class Buffer:
         return self.editor.ask(f"floplens/{method}", uri=self.uri, **params)
 
     def hint(self, piece):
-        return " ".join(hint["label"] for hint in self.ask("inlayHint", range=self.span(piece)))
+        return " ".join(
+            hint["label"].removeprefix("→ ") for hint in self.ask("inlayHint", range=self.span(piece))
+        )
 
     def lens(self, piece):
         lenses = [lens for lens in self.ask("codeLens") if lens["range"]["start"]["line"] == self.line(piece)]

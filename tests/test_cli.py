@@ -33,7 +33,7 @@ def test_the_table_of_a_training_step(capsys):
     assert main(["profile", str(SAMPLES / "transformer.py"), *options]) == 0
     table = capsys.readouterr().out
     for words in (
-        "0 Block ×12",
+        "0–11 Block ×12",
         "Fits on RTX 4090",
         "The largest batch that fits is",
         "Checkpoint the",

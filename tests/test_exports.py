@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -55,6 +56,25 @@ def rendered(text):
 @pytest.fixture
 def report(session, write):
     return session.profile(write(NET.replace("WIDTH", "1")))
+
+
+def test_a_folded_row_is_the_sum_of_its_blocks_in_every_table(session, write):
+    source = """
+        # floplens: Net()(torch.randn(1, 10))
+        class Net(nn.Sequential):
+            def __init__(self):
+                block = lambda: nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(2)))
+                super().__init__(*(block() for _ in range(3)))
+    """
+    report = session.profile(write(source))
+    all_six = f"{3 * 2 * 10 * 10}"
+    for text in (
+        str(report),
+        Page(formats.FORMATS["html"](report, None)).text,
+        rendered(formats.FORMATS["markdown"](report, None)).text,
+    ):
+        squeezed = "".join(text.split())
+        assert re.search(rf"0–2\D*×3\D*1×10{all_six}{all_six}.*0–1.*×2.*1×10{all_six}{all_six}", squeezed)
 
 
 def test_the_sheet_has_whole_numbers_and_no_formula(report):

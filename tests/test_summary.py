@@ -123,7 +123,7 @@ def test_the_table_describes_folds_and_hides(capsys):
     model.add_module("[bold]\x1b[2J", nn.Identity())
     report = floplens.summary(model, input_size=(1, 3, 224, 224), depth=2)
     table = capsys.readouterr().out
-    assert "0 Conv2d 3→64 k7 s2" in table and "0 Sequential ×5" in table
+    assert "0 Conv2d 3→64 k7 s2" in table and "0–4 Sequential ×5" in table
     assert "ReLU" not in table and "Linear" not in table
     assert "[bold]" in table and "\x1b" not in table
     assert f"{9472 + 5 * 4160 + 791:,} ({5 * 4160 + 791:,} trainable, 9,472 not)" in table

@@ -1,14 +1,14 @@
 /** An icicle chart from left to right: each layer's height is its share of the cost. */
 import { hierarchy, partition } from "d3-hierarchy";
-import { useMemo, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Link, Picker } from "./controls";
 import { useKept } from "./host";
-import type { Metric, MetricName } from "./metrics";
+import { type Metric, type MetricName, shareOf } from "./metrics";
 import { ancestors, type Node, own, pathOf, type Tree } from "./tree";
 import { share } from "./units";
 import { useSize } from "./useSize";
 
-const COLUMN_PX = 85;
+const COLUMN_PX = 88;
 const THINNEST_PX = 2;
 const LABEL_PX = 16;
 const HUES = ["blue", "green", "purple", "yellow", "red"];
@@ -47,6 +47,31 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
   const types = [...new Set(cells.map(({ data }) => typeOf(data)))];
   const zoom = (node: Node) => node.children.length && setZoomKey(node.key);
 
+  // One cell is in the order of tabs, and the keys go on from it. A zoom takes the cell that has the focus away.
+  const [focusKey, setFocusKey] = useState<string>();
+  const focusable = cells.find(({ data }) => data.key === (focusKey ?? selected?.key)) ?? cells[0];
+  const isMoving = useRef(false);
+  useLayoutEffect(() => {
+    if (isMoving.current) ref.current?.querySelector<HTMLElement>('[tabindex="0"]')?.focus();
+    isMoving.current = false;
+  });
+  function onKeyDown(event: KeyboardEvent, node: Node) {
+    const at = cells.findIndex(({ data }) => data === node);
+    const move = {
+      ArrowDown: () => setFocusKey((cells[at + 1]?.data ?? node).key),
+      ArrowUp: () => setFocusKey((cells[at - 1]?.data ?? node).key),
+      ArrowRight: () => zoom(node),
+      ArrowLeft: () => {
+        setFocusKey(zoomed.key);
+        zoom(zoomed.parent ?? zoomed);
+      },
+    }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    isMoving.current = true;
+    move();
+  }
+
   return (
     <>
       <div class="toolbar">
@@ -57,7 +82,6 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
             </span>
           ))}
           {zoomed.name}
-          {zoomed === tree.root && <span class="quiet"> · double-click to zoom</span>}
         </nav>
         <Picker
           label="Size by"
@@ -69,7 +93,7 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
       <div ref={ref} class="map">
         {cells.map(({ data: node, depth, x0, x1, value = 0 }) => {
           const name = node.repeat > 1 ? `${node.name} ×${node.repeat}` : node.name;
-          const title = `${pathOf(node)}\n${node.layer.description}\n${metric.full(value)}, ${share(value, total)}`;
+          const title = `${pathOf(node)}\n${node.layer.description}\n${metric.full(value)}, ${shareOf(metric, value, total)}`;
           return (
             <button
               key={node.key}
@@ -78,6 +102,7 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
               title={title}
               aria-label={title}
               aria-current={node === selected}
+              tabIndex={node === focusable?.data ? 0 : -1}
               style={{
                 left: `${(100 * Math.max(0, depth - 1)) / columns}%`,
                 width: `${100 / columns}%`,
@@ -87,9 +112,7 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
               }}
               onClick={() => onSelect(node, true)}
               onDblClick={() => zoom(node)}
-              onKeyDown={({ key }) =>
-                key === "ArrowRight" ? zoom(node) : key === "ArrowLeft" && zoom(zoomed.parent ?? zoomed)
-              }
+              onKeyDown={(event) => onKeyDown(event, node)}
             >
               {x1 - x0 >= LABEL_PX && (
                 <span>
@@ -103,6 +126,7 @@ export function CostMap({ tree, metrics, selected, onSelect }: Props) {
         })}
         {!total && <p class="empty">No layer has any of this cost.</p>}
       </div>
+      <p class="caption">Shares of {metric.basis}. Double-click or → zooms.</p>
     </>
   );
 }

@@ -1,10 +1,9 @@
 /** The user's lines, ranked by their own cost. */
 import type { FileLine, View } from "../src/protocol";
-import { nameOf, Picker, ShareBar } from "./controls";
+import { CostRow, Picker } from "./controls";
 import { reveal, useKept } from "./host";
-import type { Metric, MetricName } from "./metrics";
+import { type Metric, type MetricName, yardstickOf } from "./metrics";
 import { samePlace } from "./tree";
-import { share } from "./units";
 
 const MOST_LINES = 50;
 const RANKINGS = ["flops", "time", "memory", "macs"] as const;
@@ -16,7 +15,8 @@ interface Props {
 }
 
 export function CostliestLines({ view, metrics, cursor }: Props) {
-  const [by, setBy] = useKept<MetricName>("lines", "flops");
+  const [picked, setBy] = useKept<MetricName | undefined>("lines", undefined);
+  const by = picked ?? yardstickOf(view);
   const metric = metrics[by];
   const ranked = view.lines
     .map((line) => ({ ...line, value: metric.of(line.own) ?? 0 }))
@@ -27,8 +27,10 @@ export function CostliestLines({ view, metrics, cursor }: Props) {
   return (
     <>
       <div class="toolbar">
-        <span class="quiet">Each line's own cost</span>
-        <Picker
+        <h2 title="Each without the lines of yours that it calls">
+          {by === "time" ? metric.explanation : "Own cost"}
+        </h2>
+        <Picker<MetricName>
           label="Rank by"
           value={by}
           options={RANKINGS.map((name) => [name, metrics[name].label] as const)}
@@ -37,27 +39,17 @@ export function CostliestLines({ view, metrics, cursor }: Props) {
       </div>
       <ol class="lines">
         {ranked.map(({ place, text, calls, value }) => (
-          <li key={`${place.uri}:${place.line}`}>
-            <button
-              type="button"
-              title={text.trim()}
-              aria-current={samePlace(place, cursor)}
-              onClick={() => reveal(place)}
-            >
-              <code>{text.trim()}</code>
-              <span class="quiet">
-                {nameOf(place)}
-                {calls > 1 && ` ×${calls}`}
-              </span>
-              <span class="figure">
-                <ShareBar part={value} whole={whole} />
-                <span>
-                  {metric.full(value)}
-                  {metric.addsUp && ` · ${share(value, whole)}`}
-                </span>
-              </span>
-            </button>
-          </li>
+          <CostRow
+            key={`${place.uri}:${place.line}`}
+            name={text}
+            place={place}
+            remark={calls > 1 ? `· ${calls} runs` : undefined}
+            metric={metric}
+            value={value}
+            whole={whole}
+            isCurrent={samePlace(place, cursor)}
+            onClick={() => reveal(place)}
+          />
         ))}
         {!ranked.length && <li class="empty">No line has any of this cost.</li>}
       </ol>

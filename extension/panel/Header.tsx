@@ -1,12 +1,10 @@
-/** The model's name, totals, input and verdict, and the pickers that write the settings. */
-import type { ShownRun, Target, View } from "../src/protocol";
-import { Growth, Link, Picker, PlaceLink } from "./controls";
-import { run, send } from "./host";
-import { Remarks } from "./Remarks";
-import { count, duration, quantity, size } from "./units";
+/** What stands above every tab: the model, its verdict, and what it was counted for. */
+import type { Remark, Target, View } from "../src/protocol";
+import { Link, Picker, PlaceLink } from "./controls";
+import { run, send, useKept } from "./host";
 
 const PRECISIONS = ["fp32", "tf32", "bf16", "fp16", "amp-bf16", "amp-fp16"];
-const OPTIMIZERS = {
+const OPTIMIZERS: Record<string, string> = {
   adamw: "AdamW",
   adam: "Adam",
   sgd: "SGD",
@@ -15,65 +13,19 @@ const OPTIMIZERS = {
 };
 const VERDICT_CLASSES = {
   fits: "good",
-  "fits so far": "warning",
-  marginal: "warning",
-  "does not fit": "error",
+  "fits so far": "doubtful",
+  marginal: "doubtful",
+  "does not fit": "bad",
 };
 
-function Totals({ view }: { view: View }) {
-  const { total, memory, target, measurement, uncounted, baseline } = view;
-  const least = uncounted.length ? "at least " : "";
-  const growth = baseline?.growth;
-  const figures = [
-    [count(total.params), "params", growth?.params],
-    [least + quantity(total.flops, "FLOPs"), "", growth?.flops],
-    [least + quantity(total.macs, "MACs"), "", growth?.macs],
-    view.run?.rate ? [view.run.rate, ""] : null,
-    memory && !view.run && [size(memory.peak_bytes), "peak", growth?.peak],
-    target &&
-      total.forecast_s !== null && [
-        `${least}~${duration(total.forecast_s)}`,
-        `on ${target.label}`,
-        growth?.time,
-      ],
-    measurement &&
-      total.measured_s !== null && [duration(total.measured_s), `measured on ${measurement.device}`],
-  ];
-  return (
-    <ul class="totals" aria-label="Totals">
-      {figures.map(
-        (figure) =>
-          figure && (
-            <li key={figure.join()}>
-              <b>{figure[0]}</b> {figure[1]} <Growth text={figure[2]} since={baseline?.label} />
-            </li>
-          ),
-      )}
-      {view.sureness && (
-        <li class="quiet" title={view.sureness.text}>
-          {view.sureness.brief}
-        </li>
-      )}
-    </ul>
-  );
+interface Props {
+  view: View;
+  targets: Target[];
 }
 
-function TargetPicker({ view: { target }, targets }: { view: View; targets: Target[] }) {
-  const known = target && !targets.some(({ name }) => name === target.name) ? [target, ...targets] : targets;
+function ClassPickers({ view }: { view: View }) {
   return (
-    <Picker
-      label="Target"
-      value={target?.name ?? ""}
-      options={[["", "Default target"], ...known.map(({ name, label }) => [name, label] as const)]}
-      onPick={(value) => send({ type: "set", key: "target", value })}
-    />
-  );
-}
-
-function Pickers({ view, targets }: { view: View; targets: Target[] }) {
-  return (
-    <div class="pickers">
-      <TargetPicker view={view} targets={targets} />
+    <>
       <Picker
         label="Precision"
         value={view.precision ?? ""}
@@ -97,35 +49,40 @@ function Pickers({ view, targets }: { view: View; targets: Target[] }) {
           onPick={(value) => send({ type: "set", key: "optimizer", value })}
         />
       )}
-    </div>
+    </>
   );
 }
 
-function Measurement({ view: { measurement } }: { view: View }) {
-  if (!measurement) return null;
-  const { stale, final, runs, spread_s } = measurement;
-  const state = stale ? "Measured before the last change" : final ? "Measured" : "Measuring";
+/** One line, which unfolds into the pickers that write the settings. */
+function Conditions({ view, targets }: Props) {
+  const [isOpen, setOpen] = useKept("conditions", false);
+  const { target, train, precision } = view;
+  const known = target && !targets.some(({ name }) => name === target.name) ? [target, ...targets] : targets;
+  const mode = view.run ? "Dry run" : train ? "Training" : "Inference";
   return (
-    <p
-      class={`measurement ${stale ? "warning" : "quiet"}`}
-    >{`${state}: median of ${runs} ${runs === 1 ? "run" : "runs"}, spread ${duration(spread_s)}`}</p>
-  );
-}
-
-function Uncalibrated({ view: { target } }: { view: View }) {
-  if (!target || target.is_calibrated) return null;
-  return (
-    <p class="notes warning">
-      Until the target is <Link onClick={() => run("calibrate")}>calibrated</Link>, times are absent or
-      provisional.
-    </p>
+    <details class="conditions" open={isOpen} onToggle={(event) => setOpen(event.currentTarget.open)}>
+      <summary title="Click to change it">
+        {mode}
+        {!view.run && train && <span class="if-wide"> with {OPTIMIZERS[view.optimizer]}</span>}
+        {!view.run && precision && ` in ${precision}`} on {target?.label}
+      </summary>
+      <div class="pickers">
+        <Picker
+          label="Target"
+          value={target?.name ?? ""}
+          options={[["", "Default target"], ...known.map(({ name, label }) => [name, label] as const)]}
+          onPick={(value) => send({ type: "set", key: "target", value })}
+        />
+        {view.run ? null : <ClassPickers view={view} />}
+      </div>
+    </details>
   );
 }
 
 function Title({ view }: { view: View }) {
   const names = [...new Set([...view.models.map(({ name }) => name), view.name])];
   return (
-    <>
+    <div class="title">
       {names.length > 1 ? (
         <Picker
           label={view.run ? "Stage" : "Model"}
@@ -141,109 +98,80 @@ function Title({ view }: { view: View }) {
           stale
         </span>
       )}
-    </>
+      <button
+        type="button"
+        class={view.run ? "secondary" : "primary"}
+        title={
+          view.run ? "Leave the dry run, for each class's own figures" : "Run it for real and time each layer"
+        }
+        onClick={() => run(view.run ? "clearDryRun" : "profile")}
+      >
+        {view.run ? "Clear" : "Profile"}
+      </button>
+    </div>
   );
 }
 
-function Failure({ view: { error } }: { view: View }) {
+function Failure({ error, origins }: { error: Remark; origins: Remark[] }) {
   return (
-    error && (
-      <p class="failure" role="alert">
-        {error.message} <PlaceLink place={error.place} />
-      </p>
-    )
-  );
-}
-
-function RunHeader({ view, shown, targets }: { view: View; shown: ShownRun; targets: Target[] }) {
-  const { fit } = view;
-  return (
-    <header>
-      {fit && (
-        <p class={`verdict run ${VERDICT_CLASSES[fit.verdict]}`}>
-          {fit.text} <PlaceLink place={shown.place} />
-        </p>
-      )}
-      <Failure view={view} />
-      <p class="input">
-        <span class="quiet">Dry run </span>
-        <Link title="Click to change it" onClick={() => run("changeDryRun")}>
-          {shown.command}
-        </Link>
-      </p>
-      {shown.doubts.map(({ message, place }) => (
-        <p key={message} class="notes warning">
+    <div class="failure" role="alert">
+      {[error, ...origins].map(({ message, place }, at) => (
+        <p key={message} class={at ? "notes" : undefined}>
           {message} <PlaceLink place={place} />
         </p>
       ))}
-      <div class="title">
-        <Title view={view} />
-        <TargetPicker view={view} targets={targets} />
-      </div>
-      {(view.status === "ok" || view.stale) && view.layers.length > 0 && <Totals view={view} />}
-      <Uncalibrated view={view} />
-      {shown.facts.length > 0 && (
-        <details class="notes facts">
-          <summary>The whole run</summary>
-          <ul>
-            {shown.facts.map(({ name, text }) => (
-              <li key={text}>
-                <b>{name}</b> {text}
-              </li>
-            ))}
-          </ul>
-        </details>
-      )}
-      <Remarks view={view} />
-      <p class="notes">
-        <Link onClick={() => run("dryRun")}>Run again</Link> ·{" "}
-        <Link onClick={() => run("showDryRunOutput")}>Output</Link> ·{" "}
-        <Link onClick={() => run("clearDryRun")}>Clear</Link>
-      </p>
-    </header>
+    </div>
   );
 }
 
-export function Header({ view, targets }: { view: View; targets: Target[] }) {
-  const { scenario, fit } = view;
-  if (view.run) return <RunHeader view={view} shown={view.run} targets={targets} />;
+/** The input, and on every tab whatever makes the figures less than certain. */
+function Premises({ view, onNotes }: { view: View; onNotes(): void }) {
+  const { scenario, assumptions, uncounted } = view;
+  const flags = [
+    uncounted.length && `${uncounted.length} not counted`,
+    assumptions.length && `${assumptions.length} assumed`,
+  ].filter(Boolean);
+  return (
+    <p class="input">
+      {view.run ? (
+        <Link title={`${view.run.command}\nClick to change it`} onClick={() => run("changeDryRun")}>
+          {view.run.command}
+        </Link>
+      ) : (
+        <>
+          <span class="quiet if-wide">Input </span>
+          <Link
+            title={`${scenario.model}(${scenario.input})\nClick to change it`}
+            onClick={() => run("editScenario")}
+          >
+            {scenario.shapes || scenario.input || "none"}
+          </Link>
+          <span class={scenario.origin === "guessed" ? "warning" : "quiet"}> ({scenario.label})</span>
+        </>
+      )}{" "}
+      {flags.length > 0 && (
+        <button type="button" class="flag warning" title="Show them in the summary" onClick={onNotes}>
+          {flags.join(", ")}
+        </button>
+      )}
+    </p>
+  );
+}
+
+export function Header({ view, targets, onNotes }: Props & { onNotes(): void }) {
+  const { fit, error } = view;
+  const [verdict, sizes] = fit?.text.split(/: (?!.*: )/) ?? [];
   return (
     <header>
-      <div class="title">
-        <Title view={view} />
-        <button
-          type="button"
-          class="primary"
-          title="Run the model for real and time each layer"
-          onClick={() => run("profile")}
-        >
-          Profile
-        </button>
-      </div>
-      <p class="input">
-        <span class="quiet">Input </span>
-        <Link
-          title={`${scenario.model}(${scenario.input})\nClick to change it`}
-          onClick={() => run("editScenario")}
-        >
-          {scenario.shapes || scenario.input || "none"}
-        </Link>
-        <span class={scenario.origin === "guessed" ? "warning" : "quiet"}> ({scenario.label})</span>
-        {scenario.sources.map(({ message, place }) => (
-          <span key={`${place?.uri}${place?.line}`} title={message}>
-            {" "}
-            <PlaceLink place={place} />
-          </span>
-        ))}
-      </p>
-      {scenario.preparation.length > 0 && <p class="input quiet">Then {scenario.preparation.join("; ")}</p>}
-      <Failure view={view} />
-      {(view.status === "ok" || view.stale) && <Totals view={view} />}
-      {fit && <p class={`verdict ${VERDICT_CLASSES[fit.verdict]}`}>{fit.text}</p>}
-      <Uncalibrated view={view} />
-      <Measurement view={view} />
-      <Pickers view={view} targets={targets} />
-      <Remarks view={view} />
+      <Title view={view} />
+      {error && view.status === "error" && <Failure error={error} origins={view.origins} />}
+      {fit && (
+        <p class={`verdict ${VERDICT_CLASSES[fit.verdict]}`}>
+          <b>{verdict}</b> <span class="unbroken">{sizes}</span>
+        </p>
+      )}
+      <Premises view={view} onNotes={onNotes} />
+      <Conditions view={view} targets={targets} />
     </header>
   );
 }

@@ -5,7 +5,7 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { Growth, ShareBar } from "./controls";
 import { useKept } from "./host";
-import { type Metric, type MetricName, summarise } from "./metrics";
+import { type Metric, type MetricName, shareOf, summarise } from "./metrics";
 import {
   ancestors,
   depthThatFits,
@@ -17,7 +17,6 @@ import {
   type Tree,
   visibleRows,
 } from "./tree";
-import { share } from "./units";
 import { useSize } from "./useSize";
 
 const ROW_PX = 22;
@@ -150,9 +149,7 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
         role="gridcell"
         class="figure"
         data-metric={metric.name}
-        title={
-          value && metric.addsUp ? `${metric.full(value)}, ${share(value, whole)} of the model` : undefined
-        }
+        title={value && metric.addsUp ? `${metric.full(value)}, ${shareOf(metric, value, whole)}` : undefined}
       >
         {value ? (
           <>
@@ -238,11 +235,12 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
         >
           <input
             type="checkbox"
+            aria-label="Fold repeats"
             checked={fold || isAlwaysFolded}
             disabled={isAlwaysFolded}
             onChange={(event) => onFold(event.currentTarget.checked)}
           />
-          Fold repeats
+          Fold
         </label>
       </div>
       <div
@@ -274,6 +272,7 @@ export function LayerTable({ tree, metrics, selected, summons, fold, onFold, onS
         </div>
         {!rows.length && <p class="empty">No layer matches.</p>}
       </div>
+      {columns.includes(metrics.time) && <p class="caption">{metrics.time.explanation}</p>}
     </>
   );
 }

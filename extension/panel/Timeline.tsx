@@ -1,10 +1,10 @@
 /** When the host, the GPU and each link are busy over one step. A click leads to the line. */
-import { barX, pointer, text, tip } from "@observablehq/plot";
-import { useCallback, useEffect, useState } from "preact/hooks";
+import { barX, text } from "@observablehq/plot";
+import { useCallback, useEffect, useMemo, useState } from "preact/hooks";
 import type { Timeline as Lanes, Span, View } from "../src/protocol";
-import { Chart, TIP } from "./Chart";
+import { Chart } from "./Chart";
 import { nameOf } from "./controls";
-import { ask, reveal } from "./host";
+import { reveal, timeline } from "./host";
 import { PHASE_COLOURS } from "./MemoryChart";
 import { duration } from "./units";
 
@@ -29,61 +29,61 @@ export function Timeline({ view }: { view: View }) {
       number,
       number,
     ];
-    ask("floplens/timeline", width < 1 ? { start_s, end_s } : {})
-      .catch(() => null)
-      .then(
-        (lanes) =>
-          isWanted &&
-          setShown(lanes && { ...lanes, domain: width < 1 ? [start_s, end_s] : [0, lanes.total_s] }),
-      );
+    timeline(width < 1 ? { start_s, end_s } : {}).then(
+      (lanes) =>
+        isWanted &&
+        setShown(lanes && { ...lanes, domain: width < 1 ? [start_s, end_s] : [0, lanes.total_s] }),
+    );
     return () => {
       isWanted = false;
     };
   }, [view, start, width]);
 
-  const bars: Bar[] = (shown?.lanes ?? []).flatMap(({ name, is_transfer, spans }) =>
-    spans.map((span) => ({ ...span, lane: name, kind: is_transfer ? ("transfer" as const) : span.phase })),
+  const bars: Bar[] = useMemo(
+    () =>
+      (shown?.lanes ?? []).flatMap(({ name, is_transfer, spans }) =>
+        spans.map((span) => ({
+          ...span,
+          lane: name,
+          kind: is_transfer ? ("transfer" as const) : span.phase,
+        })),
+      ),
+    [shown],
   );
-  const options = useCallback(() => {
-    const [first = 0, last = 0] = shown?.domain ?? [];
-    const [x1, x2] = [(bar: Bar) => Math.max(bar.start_s, first), (bar: Bar) => Math.min(bar.end_s, last)];
-    const names = shown?.lanes.map(({ name }) => name) ?? [];
-    // The pointer finds the nearest point, so a long bar has many.
-    const points = bars.flatMap((bar) => {
-      const count = Math.ceil((200 * (x2(bar) - x1(bar))) / (last - first)) || 1;
-      return Array.from({ length: count }, (_, at) => ({
-        ...bar,
-        x: x1(bar) + ((at + 0.5) * (x2(bar) - x1(bar))) / count,
-      }));
-    });
-    return {
-      marginLeft: 6,
-      marginRight: 14,
-      marginTop: 12,
-      marginBottom: 22,
-      x: {
-        domain: [first, last],
-        label: null,
-        ticks: [1, 2, 3].map((part) => first + (part * (last - first)) / 4),
-        grid: true,
-        tickFormat: (at: number) => `${first ? "+" : ""}${duration(at - first)}`,
-      },
-      y: { domain: names, axis: null, paddingInner: 0.5, paddingOuter: 0.1 },
-      marks: [
-        barX(bars, { x1, x2, y: "lane", fill: ({ kind }: Bar) => COLOURS[kind], insetRight: -0.4 }),
-        text(names, {
-          y: (name: string) => name,
-          frameAnchor: "left",
-          dy: -LANE_PIXELS / 2 + 2,
-          fontSize: 11,
-        }),
-        tip(points, pointer({ x: "x", y: "lane", ...TIP, title: describe })),
-      ],
-    };
-  }, [shown]);
+  const [first = 0, last = 0] = shown?.domain ?? [];
+  const [x1, x2] = [(bar: Bar) => Math.max(bar.start_s, first), (bar: Bar) => Math.min(bar.end_s, last)];
+  const options = useCallback(
+    (width_px: number) => {
+      const names = shown?.lanes.map(({ name }) => name) ?? [];
+      return {
+        marginLeft: 6,
+        marginRight: 14,
+        marginTop: 12,
+        marginBottom: 22,
+        x: {
+          domain: [first, last],
+          label: null,
+          ticks: (width_px < 260 ? [1, 3] : [1, 2, 3]).map((part) => first + (part * (last - first)) / 4),
+          grid: true,
+          tickFormat: (at: number) => `${first ? "+" : ""}${duration(at - first)}`,
+        },
+        y: { domain: names, axis: null, paddingInner: 0.5, paddingOuter: 0.1 },
+        marks: [
+          barX(bars, { x1, x2, y: "lane", fill: ({ kind }: Bar) => COLOURS[kind], insetRight: -0.4 }),
+          text(names, {
+            y: (name: string) => name,
+            frameAnchor: "left",
+            dy: -LANE_PIXELS / 2 + 2,
+            fontSize: 11,
+          }),
+        ],
+      };
+    },
+    [shown],
+  );
 
   if (!shown)
-    return <p class="empty">{shown === null ? "This appears once the model runs." : "Playing the step…"}</p>;
+    return <p class="empty">{shown === null ? "There is no timeline to show." : "Playing the step…"}</p>;
   const move = (label: string, sign: string, shift: number, factor: number) => {
     const wide = Math.min(1, Math.max(width * factor, 1 / MOST_ZOOM));
     const from = Math.min(1 - wide, Math.max(0, start + shift * width + (width - wide) / 2));
@@ -101,7 +101,6 @@ export function Timeline({ view }: { view: View }) {
       </button>
     );
   };
-  const [first = 0, last = 0] = shown.domain;
   return (
     <>
       <div class="toolbar questions">
@@ -115,8 +114,16 @@ export function Timeline({ view }: { view: View }) {
           {shown.rank !== null && `, rank ${shown.rank}`}
         </span>
       </div>
-      <div class="lanes" style={{ height: `${LANE_PIXELS * shown.lanes.length + 34}px` }}>
-        <Chart<Bar> label="The step's timeline" options={options} onPick={({ place }) => reveal(place)} />
+      <div class="lanes" style={{ "--height": `${LANE_PIXELS * shown.lanes.length + 34}px` }}>
+        <Chart<Bar>
+          label="The step's timeline"
+          options={options}
+          points={bars}
+          at={(bar) => ({ x: x1(bar), x2: x2(bar), y: bar.lane })}
+          describe={describe}
+          caption={`A forecast for ${view.target?.label}. Click an operator to go to its line.`}
+          onPick={({ place }) => reveal(place)}
+        />
       </div>
       <ul class="legend">
         {Object.entries(COLOURS).map(
@@ -129,7 +136,6 @@ export function Timeline({ view }: { view: View }) {
             ),
         )}
       </ul>
-      <p class="caption quiet">A forecast for {view.target?.label}. Click an operator to go to its line.</p>
     </>
   );
 }

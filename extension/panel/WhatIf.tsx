@@ -1,42 +1,15 @@
 /** Questions that take further traces: remedies, sweeps along an axis, and plans for several GPUs. */
 import { dot, line } from "@observablehq/plot";
-import type { ComponentChildren } from "preact";
-import { useCallback, useEffect, useState } from "preact/hooks";
-import type { Axis, Outcome, RunQuestion, Trial, View } from "../src/protocol";
-import { Chart } from "./Chart";
-import { ask, useKept } from "./host";
+import { useCallback } from "preact/hooks";
+import type { Asked, Question } from "../src/messages";
+import type { Axis, Plans as Planning, Remedies, Sweep as Swept, Trial, View } from "../src/protocol";
+import { Picture } from "./Chart";
+import { send, useKept } from "./host";
 import { memoryScale } from "./MemoryChart";
 import { Plans } from "./Plans";
 import { duration, size } from "./units";
 
 const AXES = { batch: "Batch", length: "Length", resolution: "Resolution" };
-
-/** What an answer depends on. When it changes, the answer is dropped. */
-export function premises({
-  uri,
-  name,
-  scenario,
-  train,
-  precision,
-  optimizer,
-  target,
-  total,
-  memory,
-  run,
-}: View): string {
-  return JSON.stringify([
-    uri,
-    name,
-    scenario,
-    train,
-    precision,
-    optimizer,
-    target?.name,
-    total.flops,
-    memory?.peak_bytes,
-    run?.command,
-  ]);
-}
 
 function Sweep({ axis, trials, target }: { axis: Axis; trials: Trial[]; target: View["target"] }) {
   const points = trials.filter(({ error }) => !error);
@@ -45,7 +18,7 @@ function Sweep({ axis, trials, target }: { axis: Axis; trials: Trial[]; target: 
     marginTop: 22,
     marginBottom: 34,
     marginRight: 14,
-    x: { label: AXES[axis], ticks: 5 },
+    x: { label: AXES[axis], ticks: 3 },
   };
   const curve = (y: keyof Trial, colour: string) => [
     line(points, { x: "value", y, stroke: colour }),
@@ -68,10 +41,10 @@ function Sweep({ axis, trials, target }: { axis: Axis; trials: Trial[]; target: 
   return (
     <>
       <div class="sweep">
-        <Chart label={`Peak memory against ${axis}`} options={memory} />
+        <Picture label={`Peak memory against ${axis}`} options={memory} />
       </div>
       <div class="sweep">
-        <Chart label={`Forecast time against ${axis}`} options={time} />
+        <Picture label={`Forecast time against ${axis}`} options={time} />
       </div>
     </>
   );
@@ -95,7 +68,7 @@ function Trials({ trials, withSavings }: { trials: Trial[]; withSavings: boolean
           <tr key={label}>
             <th scope="row">{label}</th>
             {peak_bytes === null ? (
-              <td colSpan={2} class="quiet">
+              <td colSpan={2} class="quiet" title={error ?? ""}>
                 {error}
               </td>
             ) : (
@@ -119,105 +92,81 @@ function Trials({ trials, withSavings }: { trials: Trial[]; withSavings: boolean
   );
 }
 
-type Asking = { label: string; shown: Promise<ComponentChildren> };
-
-/** The last question about each model, so that its answer is there after a look at another tab. */
-const asked = new Map<string, Asking & { premises: string }>();
-
-function checked<T extends Outcome>(reply: T): T {
-  if (reply.error) throw new Error(reply.error);
-  return reply;
-}
-
-export function WhatIf({ view }: { view: View }) {
-  const model = `${view.uri}#${view.name}`;
-  const last = asked.get(model);
-  const [asking, setAsking] = useState(last?.premises === premises(view) ? last : undefined);
-  const [answer, setAnswer] = useState<{ to: Asking; shown: ComponentChildren }>();
-  const [gpus, setGpus] = useKept("gpus", "8");
-  useEffect(() => {
-    let isWanted = true;
-    asking?.shown.then((shown) => isWanted && setAnswer({ to: asking, shown }));
-    return () => {
-      isWanted = false;
-    };
-  }, [asking]);
-
-  const button = (label: string, question: () => Promise<ComponentChildren>) => {
-    const pose = () => {
-      const shown = question().catch(({ message }: Error) => (
-        <p class="empty" role="alert">
-          {message}
-        </p>
-      ));
-      const next = { label, shown, premises: premises(view) };
-      asked.set(model, next);
-      setAsking(next);
-    };
+function Answer({ asked: { method, params, reply }, view }: { asked: Asked; view: View }) {
+  if (!reply) return <p class="empty">{view.run ? "Running…" : "Tracing…"}</p>;
+  if (reply.error)
     return (
-      <button
-        key={label}
-        type="button"
-        class="secondary"
-        aria-pressed={label === asking?.label}
-        onClick={pose}
-      >
-        {label}
-      </button>
+      <p class="empty" role="alert">
+        {reply.error}
+      </p>
     );
-  };
-  const rerun = (params: RunQuestion) => async () => (
-    <Trials trials={checked(await ask("floplens/varyRun", params)).points} withSavings={!!params.compiled} />
-  );
-  const remedies = async () => (
-    <Trials trials={checked(await ask("floplens/remedies", {})).remedies} withSavings />
-  );
-  const sweep = (axis: Axis) => async () => {
-    const { points } = checked(await ask("floplens/sweep", { axis }));
-    return (
-      <>
-        <Sweep axis={axis} trials={points} target={view.target} />
-        <Trials trials={points} withSavings={false} />
-      </>
-    );
-  };
-  const plan = (params: { gpus?: number }) => async () => (
-    <Plans {...checked(await ask("floplens/plan", params))} />
-  );
-
-  function result() {
-    const each = view.run ? "follows the script" : "traces the model";
-    if (!asking) return <p class="empty">Each answer {each} again, with one thing changed.</p>;
-    return answer?.to === asking ? answer.shown : <p class="empty">{view.run ? "Running…" : "Tracing…"}</p>;
-  }
-
-  if (view.run)
-    return (
-      <>
-        <div class="toolbar questions">
-          {button("On every GPU", rerun({}))}
-          {button("With torch.compile", rerun({ compiled: true }))}
-          {view.run.arguments.map((argument) => button(`Largest ${argument}`, rerun({ argument })))}
-        </div>
-        {result()}
-      </>
-    );
+  if (method === "floplens/plan") return <Plans {...(reply as Planning)} />;
+  if (method === "floplens/remedies") return <Trials trials={(reply as Remedies).remedies} withSavings />;
+  const { points } = reply as Swept;
   return (
     <>
-      <div class="toolbar questions">{button("What would save memory or time?", remedies)}</div>
-      <div class="toolbar questions">
-        <span class="quiet">Sweep</span>
-        {Object.entries(AXES).map(([axis, text]) => button(text, sweep(axis as Axis)))}
-      </div>
-      <div class="toolbar questions">
-        <label class="quiet">
-          GPUs
-          <input type="number" min={1} value={gpus} onInput={(event) => setGpus(event.currentTarget.value)} />
-        </label>
-        {button("Plan", plan({ gpus: Number(gpus) }))}
-        {button("How few will do?", plan({}))}
-      </div>
-      {result()}
+      {params.axis && <Sweep axis={params.axis} trials={points} target={view.target} />}
+      <Trials trials={points} withSavings={!!params.compiled} />
+    </>
+  );
+}
+
+export function WhatIf({ view, asked }: { view: View; asked: Asked[] }) {
+  const [gpus, setGpus] = useKept("gpus", "8");
+  const button = (label: string, method: Question["method"], params: Question["params"], text = label) => (
+    <button
+      key={text}
+      type="button"
+      class="secondary"
+      onClick={() => send({ type: "ask", question: { label, method, params } })}
+    >
+      {text}
+    </button>
+  );
+  const each = view.run ? "follows the script" : "traces the model";
+  return (
+    <>
+      {view.run ? (
+        <div class="toolbar questions">
+          {button("On every GPU", "floplens/varyRun", {})}
+          {button("With torch.compile", "floplens/varyRun", { compiled: true })}
+          {view.run.arguments.map((argument) =>
+            button(`Largest ${argument}`, "floplens/varyRun", { argument }),
+          )}
+        </div>
+      ) : (
+        <>
+          <div class="toolbar questions">
+            {button("What would save memory or time?", "floplens/remedies", {})}
+          </div>
+          <div class="toolbar questions">
+            <span class="quiet">Sweep</span>
+            {Object.entries(AXES).map(([axis, text]) =>
+              button(`Sweep of the ${axis}`, "floplens/sweep", { axis: axis as Axis }, text),
+            )}
+          </div>
+          <div class="toolbar questions">
+            <label class="quiet">
+              GPUs
+              <input
+                type="number"
+                min={1}
+                value={gpus}
+                onInput={(event) => setGpus(event.currentTarget.value)}
+              />
+            </label>
+            {button(`Plan for ${Number(gpus)} GPUs`, "floplens/plan", { gpus: Number(gpus) }, "Plan")}
+            {button("How few GPUs will do?", "floplens/plan", {}, "How few will do?")}
+          </div>
+        </>
+      )}
+      {asked.map((one) => (
+        <section key={one.label} class="answer" aria-label={one.label}>
+          <h2>{one.label}</h2>
+          <Answer asked={one} view={view} />
+        </section>
+      ))}
+      {!asked.length && <p class="empty">Each answer {each} again, with one thing changed.</p>}
     </>
   );
 }

@@ -2,6 +2,7 @@
 import type { ComponentChildren } from "preact";
 import type { FileLine } from "../src/protocol";
 import { reveal } from "./host";
+import { type Metric, shareOf } from "./metrics";
 
 interface PickerProps<T> {
   label: string;
@@ -44,13 +45,64 @@ export function Link({
   );
 }
 
+function fileOf({ uri }: FileLine): string {
+  return decodeURIComponent(uri.replace(/[?#].*/, "").replace(/.*\//, ""));
+}
+
 /** "model.py:12" */
-export function nameOf({ uri, line }: FileLine): string {
-  return `${decodeURIComponent(uri.slice(uri.lastIndexOf("/") + 1))}:${line + 1}`;
+export function nameOf(place: FileLine): string {
+  return `${fileOf(place)}:${place.line + 1}`;
+}
+
+/** Where there is little room, the file's name is cut and the line's number stays. */
+function Place({ place }: { place: FileLine }) {
+  return (
+    <span class="place">
+      <span>{fileOf(place)}</span>:{place.line + 1}
+    </span>
+  );
 }
 
 export function PlaceLink({ place }: { place: FileLine | null }) {
-  return place && <Link onClick={() => reveal(place)}>{nameOf(place)}</Link>;
+  return (
+    place && (
+      <Link title={nameOf(place)} onClick={() => reveal(place)}>
+        <Place place={place} />
+      </Link>
+    )
+  );
+}
+
+interface CostRowProps {
+  name: string;
+  place: FileLine | null;
+  remark?: string;
+  metric: Metric;
+  value: number;
+  whole: number;
+  isCurrent?: boolean;
+  onClick(): void;
+}
+
+/** A line or a layer in a ranking. */
+export function CostRow({ name, place, remark, metric, value, whole, isCurrent, onClick }: CostRowProps) {
+  return (
+    <li>
+      <button type="button" title={name} aria-current={isCurrent} onClick={onClick}>
+        <code class={place ? undefined : "path"}>
+          <bdi>{name}</bdi>
+        </code>
+        <span class="where quiet">
+          {place && <Place place={place} />}
+          {remark && <span>{remark}</span>}
+        </span>
+        <span class="amount">
+          {metric.addsUp ? `${metric.brief(value)} · ${shareOf(metric, value, whole)}` : metric.full(value)}
+        </span>
+        <ShareBar part={value} whole={whole} />
+      </button>
+    </li>
+  );
 }
 
 export function ShareBar({ part, whole }: { part: number; whole: number }) {

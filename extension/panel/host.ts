@@ -1,7 +1,7 @@
 /** The panel's link to VS Code: messages out, and choices that outlive the page. */
 import { useState } from "preact/hooks";
-import type { FromPanel, PANEL_COMMANDS, PanelRequest, ToPanel } from "../src/messages";
-import type { FileLine, ModelRef, Requests } from "../src/protocol";
+import type { FromPanel, PANEL_COMMANDS, ToPanel } from "../src/messages";
+import type { FileLine, ModelRef, Stretch, Timeline } from "../src/protocol";
 
 declare function acquireVsCodeApi(): {
   postMessage(message: FromPanel): void;
@@ -19,20 +19,16 @@ export function run(command: (typeof PANEL_COMMANDS)[number]): void {
   send({ type: "command", command });
 }
 
-/** Asks the server about the model in view. */
-export function ask<M extends PanelRequest>(
-  method: M,
-  params: Omit<Requests[M][0], keyof ModelRef>,
-): Promise<Requests[M][1]> {
+/** Of the model in view. */
+export function timeline(stretch: Omit<Stretch, keyof ModelRef>): Promise<Timeline | null> {
   const id = crypto.randomUUID();
-  return new Promise((resolve, reject) => {
+  return new Promise((resolve) => {
     window.addEventListener("message", function listen({ data }: MessageEvent<ToPanel>) {
-      if (data.type !== "answer" || data.id !== id) return;
+      if (data.type !== "timeline" || data.id !== id) return;
       window.removeEventListener("message", listen);
-      if (data.error === undefined) resolve(data.answer as Requests[M][1]);
-      else reject(new Error(data.error));
+      resolve(data.timeline);
     });
-    send({ type: "ask", id, method, params });
+    send({ type: "timeline", id, stretch });
   });
 }
 

@@ -1,7 +1,7 @@
 /** The side panel's page. It draws what the extension sends and holds no figures of its own. */
 import { render } from "preact";
-import { useLayoutEffect, useState } from "preact/hooks";
-import type { Absence, PANEL_COMMANDS, ToPanel } from "../src/messages";
+import { useErrorBoundary, useLayoutEffect, useState } from "preact/hooks";
+import type { Absence, Asked, PANEL_COMMANDS, ToPanel } from "../src/messages";
 import { run, send } from "./host";
 import { Model, type Pointer } from "./Model";
 
@@ -45,16 +45,23 @@ function Absent({ absence }: { absence: Absence }) {
 function Page() {
   const [state, setState] = useState<Extract<ToPanel, { type: "view" | "absent" }>>();
   const [pointer, setPointer] = useState<Pointer>();
+  const [asked, setAsked] = useState<Asked[]>([]);
+  const [fault, forgetFault] = useErrorBoundary((error) =>
+    send({ type: "fault", text: String(error?.stack) }),
+  );
+  useLayoutEffect(() => forgetFault(), [state]);
   useLayoutEffect(() => {
     window.addEventListener("message", ({ data }: MessageEvent<ToPanel>) => {
       if (data.type === "view" || data.type === "absent") setState(data);
       if (data.type === "cursor" || data.type === "select") setPointer(data);
+      if (data.type === "asked") setAsked(data.asked);
     });
     send({ type: "ready" });
   }, []);
+  if (fault) return <Absent absence={{ reason: "server", problem: "These figures could not be drawn." }} />;
   if (state?.type === "absent") return <Absent absence={state.absence} />;
   return state ? (
-    <Model view={state.view} targets={state.targets} pointer={pointer} onPoint={setPointer} />
+    <Model view={state.view} targets={state.targets} asked={asked} pointer={pointer} onPoint={setPointer} />
   ) : null;
 }
 

@@ -43,10 +43,10 @@ export function share(part: number, whole: number): string {
   return `${fixed(percent, percent > 0 && percent < 9.95 ? 1 : 0)}%`;
 }
 
-/** +3.1%, −50%, ×12.0; empty if they are the same. */
+/** +3.1%, −50%, 12.0-fold; empty if they are the same. */
 export function growth(before: number, after: number): string {
   if (after === before) return "";
   if (!before) return "was 0";
-  if (after >= 10 * before) return `×${count(after / before)}`;
+  if (after >= 10 * before) return `${count(after / before)}-fold`;
   return `${after > before ? "+" : "−"}${share(Math.abs(after - before), before)}`;
 }

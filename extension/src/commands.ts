@@ -3,10 +3,11 @@ import { commands, type Disposable, type ExtensionContext, Uri, window, workspac
 import type { ActiveModel } from "./activeModel";
 import { DryRuns, showOutput } from "./dryRun";
 import { exportModel } from "./export";
+import { report } from "./failures";
 import type { FolderServer, Host } from "./folderServer";
 import { chooseInterpreter } from "./interpreterPicker";
 import type { Panel } from "./panel";
-import { messageOf, withoutLinks } from "./plainText";
+import { withoutLinks } from "./plainText";
 import { withProgress } from "./progress";
 import type { ModelRef } from "./protocol";
 import { editScenario } from "./scenarioPicker";
@@ -63,14 +64,20 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
         await Promise.all([model.show({ uri: ref.uri }), panel.reveal()]);
     });
 
+  /** So that a double click profiles once. */
+  const profiling = new Set<string>();
+
   const handlers: Record<string, (argument: Argument) => unknown> = {
     count,
     profile: onModel(async (server, ref) => {
       const [view] = await Promise.all([model.show(ref), panel.reveal()]);
       const name = ref.name ?? (view?.run ? undefined : view?.name);
+      const key = `${Uri.parse(ref.uri)} ${name}`;
+      if (profiling.has(key)) return;
+      profiling.add(key);
       const outcome = await withProgress(servers, ref.uri, `Profiling ${name ?? "the model"}`, (token) =>
         server.request("floplens/measure", { ...ref, name }, token),
-      );
+      ).finally(() => profiling.delete(key));
       if (outcome?.error) throw new Error(`Profile failed: ${outcome.error}`);
     }),
     dryRun: dryRun(false),
@@ -112,9 +119,6 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
       ]);
       if (typeof argument.path === "string") panel.select(argument.path);
     },
-    async reveal(argument) {
-      if (argument && !(argument instanceof Uri)) await model.reveal({ line: 0, ...argument });
-    },
     toggleTraining: () => writeSetting("train", !model.isTraining, model.scope),
     toggle: () => writeSetting("enabled", !readSetting("enabled", model.scope), model.scope),
     chooseInterpreter: (folder) =>
@@ -136,8 +140,7 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
       try {
         await handler(argument);
       } catch (error) {
-        host.log.error(messageOf(error));
-        void window.showErrorMessage(withoutLinks(messageOf(error)));
+        void report(error, host.log);
       }
     }),
   );

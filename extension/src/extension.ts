@@ -15,14 +15,14 @@ export function activate(context: ExtensionContext): void {
   const host = { log, bundled: context.asAbsolutePath("bundled"), python: new PythonExtension(log) };
   servers = new Servers(host);
   const model = new ActiveModel(servers, log);
-  const panel = new Panel(context.extensionUri, servers, model);
+  const panel = new Panel(context.extensionUri, servers, model, log);
   context.subscriptions.push(
     log,
     host.python,
     model,
     panel,
     createStatusItem(servers, model),
-    createMarks(model, context.extensionUri),
+    createMarks(servers),
     ...registerCommands({ context, host, servers, model, panel }),
     model.onDidChange(() => commands.executeCommand("setContext", "floplens.hasModel", model.view !== null)),
     workspace.onDidChangeConfiguration((event) => event.affectsConfiguration("floplens") && model.refresh()),

@@ -1,30 +1,85 @@
-/** Marks the active model's costliest lines in the gutter and the overview ruler. */
-import { Disposable, OverviewRulerLane, Range, ThemeColor, Uri, window } from "vscode";
-import type { ActiveModel } from "./activeModel";
-import { costliestLines } from "./costliest";
+/**
+ * A bar at the start of each costly line, which shows its share however long the line is.
+ *
+ * The bars are borders beside the gutter. An icon in the gutter itself would take the click that sets a breakpoint.
+ */
+import {
+  type DecorationRenderOptions,
+  Disposable,
+  OverviewRulerLane,
+  Range,
+  type TextEditor,
+  type TextEditorDecorationType,
+  ThemeColor,
+  window,
+  workspace,
+} from "vscode";
+import type { LineShare } from "./protocol";
+import { isPython, type Servers } from "./servers";
 import { readSetting } from "./settings";
 
-export function createMarks(model: ActiveModel, extension: Uri): Disposable {
-  const mark = window.createTextEditorDecorationType({
-    gutterIconPath: Uri.joinPath(extension, "media", "costliest.svg"),
-    gutterIconSize: "contain",
-    overviewRulerColor: new ThemeColor("floplens.costliestLine"),
-    overviewRulerLane: OverviewRulerLane.Center,
-  });
+/** The width of a whole model's cost. */
+const WIDEST_CHARACTERS = 6;
+const STEPS_IN_A_CHARACTER = 4;
+/** After a keystroke the hints go first, and meanwhile VS Code keeps the bars in step with the edit. */
+const PAUSE_MS = 300;
 
-  const update = () => {
-    const view = readSetting("markCostliest", model.scope) ? model.view : null;
-    // A stale view's lines may have moved, while VS Code keeps the marks that are there in step with the edits.
-    if (view?.stale) return;
-    const places = view ? costliestLines(view).map(({ place }) => place) : [];
-    for (const editor of window.visibleTextEditors) {
-      const here = places.filter(({ uri }) => uri === editor.document.uri.toString());
-      editor.setDecorations(
-        mark,
-        here.map(({ line }) => new Range(line, 0, line, 0)),
-      );
+/** One that is wider than its line's indentation runs beneath the code, and not behind it. */
+function barOf({ share, is_costliest }: LineShare, indentation: number): DecorationRenderOptions {
+  const width =
+    Math.ceil(Math.min(share, 1) * WIDEST_CHARACTERS * STEPS_IN_A_CHARACTER) / STEPS_IN_A_CHARACTER;
+  const colour = new ThemeColor(is_costliest ? "floplens.costliestLine" : "floplens.shareBar");
+  const ruler = is_costliest && { overviewRulerColor: colour, overviewRulerLane: OverviewRulerLane.Center };
+  if (width <= indentation)
+    return {
+      ...ruler,
+      isWholeLine: true,
+      borderStyle: "solid",
+      borderWidth: `0 0 0 ${width}ch`,
+      borderColor: colour,
+    };
+  const size = { width: `${width}ch`, height: "3px", margin: `0 -${width}ch -5px 0` };
+  return { ...ruler, before: { ...size, contentText: "", backgroundColor: colour } };
+}
+
+export function createMarks(servers: Servers): Disposable {
+  /** By their looks. */
+  const types = new Map<string, TextEditorDecorationType>();
+
+  async function draw(editor: TextEditor): Promise<void> {
+    const { uri, version } = editor.document;
+    const scope = servers.scopeOf(uri);
+    const isWanted = readSetting("enabled", scope) && readSetting("markCostliest", scope);
+    const server = isWanted ? servers.existing(uri) : undefined;
+    const lines = await server?.request("floplens/shares", { uri: uri.toString() }).catch(() => undefined);
+    if (editor.document.version !== version) return drawSoon();
+    const ranges = new Map<string, Range[]>();
+    for (const each of lines?.filter(({ line }) => line < editor.document.lineCount) ?? []) {
+      const { text, firstNonWhitespaceCharacterIndex } = editor.document.lineAt(each.line);
+      const tab = " ".repeat(Number(editor.options.tabSize));
+      const bar = barOf(each, text.slice(0, firstNonWhitespaceCharacterIndex).replaceAll("\t", tab).length);
+      const looks = JSON.stringify(bar);
+      if (!types.has(looks)) types.set(looks, window.createTextEditorDecorationType(bar));
+      ranges.set(looks, [...(ranges.get(looks) ?? []), new Range(each.line, 0, each.line, 0)]);
     }
-  };
+    for (const [looks, type] of types) editor.setDecorations(type, ranges.get(looks) ?? []);
+  }
 
-  return Disposable.from(mark, model.onDidChange(update), window.onDidChangeVisibleTextEditors(update));
+  let timer: NodeJS.Timeout | undefined;
+  function drawSoon(): void {
+    timer ??= setTimeout(() => {
+      timer = undefined;
+      for (const editor of window.visibleTextEditors) if (isPython(editor.document)) void draw(editor);
+    }, PAUSE_MS);
+  }
+
+  return Disposable.from(
+    new Disposable(() => {
+      clearTimeout(timer);
+      for (const type of types.values()) type.dispose();
+    }),
+    servers.onDidChangeFigures(drawSoon),
+    window.onDidChangeVisibleTextEditors(drawSoon),
+    workspace.onDidChangeConfiguration((event) => event.affectsConfiguration("floplens") && drawSoon()),
+  );
 }

@@ -1,26 +1,37 @@
 /** What the extension and its panel say to each other. */
-import type { FileLine, Target, View } from "./protocol";
+import type { Axis, FileLine, Outcome, RunQuestion, Target, Timeline, View } from "./protocol";
 
 /** Why there is no view to show. */
 export type Absence =
   | { reason: "hidden" | "busy" | "no model" | "no file" }
   | { reason: "interpreter" | "server"; problem: string };
 
-export const PANEL_REQUESTS = [
+export const QUESTIONS = [
   "floplens/remedies",
   "floplens/sweep",
   "floplens/varyRun",
   "floplens/plan",
-  "floplens/timeline",
 ] as const;
-export type PanelRequest = (typeof PANEL_REQUESTS)[number];
+
+/** Of What if, about the model in view. */
+export interface Question {
+  label: string;
+  method: (typeof QUESTIONS)[number];
+  params: RunQuestion & { axis?: Axis; gpus?: number };
+}
+
+export interface Asked extends Question {
+  /** Absent while it is awaited. */
+  reply?: Outcome;
+}
 
 export type ToPanel =
-  | { type: "answer"; id: string; answer?: unknown; error?: string }
+  | { type: "asked"; asked: Asked[] }
+  | { type: "timeline"; id: string; timeline: Timeline | null }
   | { type: "view"; view: View; targets: Target[] }
   | { type: "absent"; absence: Absence }
   | { type: "cursor"; place: FileLine }
-  | { type: "select"; path: string };
+  | { type: "select"; path: string; isFromLens?: boolean };
 
 export const PANEL_COMMANDS = [
   "profile",
@@ -40,7 +51,9 @@ export const PANEL_COMMANDS = [
 
 export type FromPanel =
   | { type: "ready" }
-  | { type: "ask"; id: string; method: PanelRequest; params: object }
+  | { type: "fault"; text: string }
+  | { type: "ask"; question: Question }
+  | { type: "timeline"; id: string; stretch: object }
   | { type: "copy"; text: string }
   | { type: "reveal"; place: FileLine }
   | { type: "show"; name: string }

@@ -4,6 +4,7 @@ import {
   commands,
   Disposable,
   env,
+  type LogOutputChannel,
   Uri,
   type Webview,
   type WebviewView,
@@ -11,17 +12,18 @@ import {
   window,
 } from "vscode";
 import type { ActiveModel } from "./activeModel";
+import { Answers } from "./answers";
+import { explained, report } from "./failures";
 import {
   type Absence,
   type FromPanel,
   PANEL_COMMANDS,
-  PANEL_REQUESTS,
-  type PanelRequest,
+  QUESTIONS,
+  type Question,
   type ToPanel,
 } from "./messages";
-import { messageOf, withoutLinks } from "./plainText";
 import { withProgress } from "./progress";
-import type { Target } from "./protocol";
+import type { Outcome, Target, View } from "./protocol";
 import type { Servers } from "./servers";
 import { readSetting, writeSetting } from "./settings";
 
@@ -49,12 +51,14 @@ export class Panel implements WebviewViewProvider, Disposable {
   private isReady = false;
   private selection: ToPanel | undefined;
   private targets: Target[] = [];
+  private readonly answers = new Answers(() => this.sendAnswers());
   private readonly subscriptions: Disposable;
 
   constructor(
     private readonly extension: Uri,
     private readonly servers: Servers,
     private readonly model: ActiveModel,
+    private readonly log: LogOutputChannel,
   ) {
     this.subscriptions = Disposable.from(
       window.registerWebviewViewProvider(VIEW_ID, this),
@@ -70,7 +74,7 @@ export class Panel implements WebviewViewProvider, Disposable {
     host.webview.options = { enableScripts: true, enableForms: false, localResourceRoots: [dist] };
     host.webview.html = page(host.webview, dist);
     host.webview.onDidReceiveMessage((message: FromPanel) =>
-      this.receive(message).catch((error) => window.showErrorMessage(withoutLinks(messageOf(error)))),
+      this.receive(message).catch((error) => report(error, this.log)),
     );
     host.onDidChangeVisibility(() => host.visible && this.sendState());
     host.onDidDispose(() => {
@@ -86,7 +90,7 @@ export class Panel implements WebviewViewProvider, Disposable {
   }
 
   select(path: string): void {
-    this.point({ type: "select", path });
+    this.point({ type: "select", path, isFromLens: true });
   }
 
   private point(selection: ToPanel): void {
@@ -103,7 +107,12 @@ export class Panel implements WebviewViewProvider, Disposable {
     this.send(
       view ? { type: "view", view, targets: this.targets } : { type: "absent", absence: this.absence() },
     );
+    this.sendAnswers();
     if (view && this.isReady && !this.targets.length) void this.loadTargets();
+  }
+
+  private sendAnswers(): void {
+    if (this.model.view) this.send({ type: "asked", asked: this.answers.about(this.model.view) });
   }
 
   private async loadTargets(): Promise<void> {
@@ -121,16 +130,17 @@ export class Panel implements WebviewViewProvider, Disposable {
     return { reason: busy ? "busy" : "no model" };
   }
 
-  /** The request is about the model in view. */
-  private async answer(method: PanelRequest, params: object): Promise<unknown> {
-    const [view, server] = [this.model.view, this.servers.existing(this.model.uri)];
-    if (!view || !server || !PANEL_REQUESTS.includes(method)) throw new Error("There is no model to trace.");
-    const request = (token?: CancellationToken) =>
-      server.request(method, { ...params, uri: view.uri, name: view.name }, token);
+  private async answer({ uri, name }: View, { method, params }: Question): Promise<Outcome> {
+    const server = this.servers.existing(Uri.parse(uri));
+    const request = async (token?: CancellationToken) =>
+      server?.request(method, { ...params, uri, name }, token);
     const isLong = method === "floplens/plan";
-    const answer = await (isLong ? withProgress(this.servers, view.uri, "Planning", request) : request());
-    if (answer === undefined) throw new Error("It was stopped.");
-    return answer;
+    try {
+      const answer = await (isLong ? withProgress(this.servers, uri, "Planning", request) : request());
+      return answer ?? { error: "It was stopped." };
+    } catch (error) {
+      return { error: explained(error, this.log) };
+    }
   }
 
   private async receive(message: FromPanel): Promise<void> {
@@ -145,12 +155,18 @@ export class Panel implements WebviewViewProvider, Disposable {
         this.selection = undefined;
         await this.model.reveal(message.place);
         break;
-      case "ask": {
-        const reply = await this.answer(message.method, message.params).then(
-          (answer) => ({ answer }),
-          (error) => ({ error: messageOf(error) }),
-        );
-        this.send({ type: "answer", id: message.id, ...reply });
+      case "fault":
+        this.log.error(message.text);
+        break;
+      case "ask":
+        if (view && QUESTIONS.includes(message.question.method))
+          await this.answers.ask(view, message.question, () => this.answer(view, message.question));
+        break;
+      case "timeline": {
+        const params = view && { ...message.stretch, uri: view.uri, name: view.name };
+        const answer = params && this.servers.existing(uri)?.request("floplens/timeline", params);
+        const timeline = await answer?.catch((error) => void explained(error, this.log));
+        this.send({ type: "timeline", id: message.id, timeline: timeline ?? null });
         break;
       }
       case "copy":

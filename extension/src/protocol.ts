@@ -10,6 +10,8 @@ export type Phase = "forward" | "backward" | "optimizer";
 
 export type ChangeStatus = "added" | "removed" | "changed";
 
+export type Yardstick = "flops" | "forecast_s" | "measured_s";
+
 export interface FileLine {
   uri: string;
   line: number;
@@ -60,6 +62,13 @@ export interface LineCosts {
   cost: Cost;
   /** The cost without that of the user's lines beneath it. */
   own: Cost;
+}
+
+export interface LineShare {
+  line: number;
+  /** Of its model's cost, from 0 to 1. */
+  share: number;
+  is_costliest: boolean;
 }
 
 export interface Moment {
@@ -159,6 +168,7 @@ export interface Sureness {
 export interface Fit {
   verdict: Verdict;
   text: string;
+  details: string;
 }
 
 export interface Measurement {
@@ -198,12 +208,16 @@ export interface View {
   stale: boolean;
   status: "ok" | "error";
   error: Remark | null;
+  /** Where the tensors and the layer of the error come from. */
+  origins: Remark[];
   scenario: ShownScenario;
   train: boolean;
   precision: string | null;
   optimizer: string;
   target: TargetLimits | null;
   total: Cost;
+  /** What the hints and bars in the editor are shares of. */
+  yardstick: Yardstick;
   uncounted: string[];
   assumptions: Remark[];
   advice: Remark[];
@@ -398,6 +412,7 @@ export interface Status {
 
 export interface Requests {
   "floplens/view": [ModelRef, View | null];
+  "floplens/shares": [ModelRef, LineShare[]];
   "floplens/measure": [ModelRef, Outcome];
   "floplens/count": [ModelRef, null];
   "floplens/scenarios": [ClassRef, Scenarios | null];

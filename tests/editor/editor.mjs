@@ -27,15 +27,25 @@ function readScreen() {
   });
   const codeAt = (element) => lines.find((line) => line.top >= top(element) - 2)?.code;
   const numbers = all(".editor-instance .line-numbers");
+  const bars = all(".editor-instance .view-overlays .cdr")
+    .map((element) => ({ element, style: getComputedStyle(element) }))
+    .filter(({ element }) => element.className.includes("TextEditorDecorationType"))
+    .map(({ element, style }) => {
+      const [red, , blue] = style.borderLeftColor.match(/\d+/g).map(Number);
+      return {
+        code: codeAt(element),
+        width: Number.parseFloat(style.borderLeftWidth),
+        isCostliest: red > blue,
+      };
+    });
   return {
     code: lines.map(({ code }) => code),
     lenses: all(".editor-instance .codelens-decoration")
       .map((lens) => ({ code: codeAt(lens), text: clean(lens.textContent) }))
       .filter(({ text }) => text),
     hints: lines.filter(({ hint }) => hint).map(({ code, hint }) => ({ code, text: hint })),
-    marked: all(".editor-instance .glyph-margin-widgets > *")
-      .filter((glyph) => getComputedStyle(glyph).backgroundImage.includes("costliest"))
-      .map(codeAt),
+    bars,
+    marked: bars.filter(({ isCostliest }) => isCostliest).map(({ code }) => code),
     errors: all(".editor-instance .squiggly-error").map(
       (squiggle) => lines.findLast((line) => line.top <= top(squiggle) + 2)?.code,
     ),
@@ -58,7 +68,7 @@ export class Editor {
     this.statusItem = page.locator('.statusbar-item[id^="floplens"]');
   }
 
-  /** One part of the screen: code, lenses, hints, marked, errors, cursor, status or notifications. */
+  /** One part of the screen: code, lenses, hints, bars, marked, errors, cursor, status or notifications. */
   async read(part) {
     return (await this.page.evaluate(readScreen))[part];
   }
@@ -148,9 +158,24 @@ export class Editor {
     await this.restrictedMode.waitFor({ state: "detached" });
   }
 
-  async showPanel(tab = "Layers") {
+  async showPanel(tab = "Summary") {
     await this.command("FlopLens: Show Panel");
-    await this.panel.getByRole("tab", { name: tab }).click();
+    await this.showTab(tab);
+  }
+
+  /** Those for which the panel has no room are in a picker. */
+  async showTab(name) {
+    await this.panel.getByRole("tab", { name: "Summary" }).waitFor();
+    const tab = this.panel.getByRole("tab", { name });
+    if (await tab.count()) await tab.click();
+    else await this.panel.getByLabel("More tabs").selectOption(name);
+  }
+
+  /** Target, Precision, Mode or Optimizer. */
+  async pickInPanel(label, value) {
+    const folded = this.panel.locator(".conditions:not([open]) summary");
+    if (await folded.count()) await folded.click();
+    await this.panel.getByLabel(label, { exact: true }).selectOption(value);
   }
 
   async resizeSideBar(width) {

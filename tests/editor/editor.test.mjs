@@ -6,6 +6,7 @@ import { changes } from "./journeys/changes.mjs";
 import { dryRuns } from "./journeys/dryRuns.mjs";
 import { editing } from "./journeys/editing.mjs";
 import { interpreters } from "./journeys/interpreters.mjs";
+import { laptop } from "./journeys/laptop.mjs";
 import { panel } from "./journeys/panel.mjs";
 import { profiling } from "./journeys/profiling.mjs";
 import { scenarios } from "./journeys/scenarios.mjs";
@@ -26,7 +27,13 @@ describe.skipIf(isSkipped)("VS Code", () => {
       workspace: world.project.workspace,
       trusted: false,
       extensions: [path.join(import.meta.dirname, "python-stand-in")],
-      settings: { "floplens.target": "h100", "floplens.device": "cpu", "floplens.timeout": 120 },
+      settings: {
+        "floplens.target": "h100",
+        "floplens.device": "cpu",
+        "floplens.timeout": 120,
+        // MACs are plain arithmetic.
+        "floplens.metrics": ["params", "flops", "macs", "memory", "time"],
+      },
     });
     await world.editor.restrictedMode.waitFor();
     world.settings = world.editor.settings;
@@ -47,7 +54,7 @@ describe.skipIf(isSkipped)("VS Code", () => {
   });
 
   describe("trust", () => trust(world));
-  for (const journeys of [editing, changes, scenarios, panel, profiling, dryRuns, interpreters])
+  for (const journeys of [editing, changes, scenarios, panel, laptop, profiling, dryRuns, interpreters])
     describe(journeys.name, () => {
       // So that any group can be run by itself.
       beforeAll(() => world.editor.trustWorkspace());

@@ -1,4 +1,5 @@
 import { expect, test } from "vitest";
+import { costliest } from "../../extension/panel/costliest";
 import {
   buildTree,
   depthThatFits,
@@ -10,7 +11,6 @@ import {
   type Tree,
   visibleRows,
 } from "../../extension/panel/tree";
-import { costliestLines } from "../../extension/src/costliest";
 import type { Cost, Layer, LineCosts } from "../../extension/src/protocol";
 
 const at = (line: number) => ({ uri: "file:///net.py", line });
@@ -144,16 +144,20 @@ test.each([
 test.each([
   [
     [20, 30, 25, 15, 10],
-    [1, 2, 0],
+    ["1", "2", "0"],
   ],
-  [[9, 82, 9], [1]],
-  [[0, 0], []],
-])("of lines with %j FLOPs, %j are marked", (flops, marked) => {
-  const view = {
-    lines: flops.map((own, index) => line(index, "", own)),
-    total: cost(flops.reduce((a, b) => a + b)),
-  };
-  expect(costliestLines(view).map(({ place }) => place.line)).toEqual(marked);
+  [
+    [0, 60, 40],
+    ["1", "2"],
+  ],
+  [
+    [98, 2],
+    ["blocks.0–1.up", "blocks.0–1", "stem"],
+  ],
+  [[], ["blocks.0–1.up", "blocks.0–1", "stem"]],
+])("of lines with %j FLOPs and their layers, %j are the costliest things", (flops, names) => {
+  const view = { lines: flops.map((own, index) => line(index, String(index), own)), total: cost(100) };
+  expect(costliest(view, folded, (each) => each.flops).map(({ name }) => name)).toEqual(names);
 });
 
 test("a layer that the server has folded stands for all its members", () => {

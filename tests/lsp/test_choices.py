@@ -78,7 +78,8 @@ def test_a_typed_shape_keeps_the_labels_and_leaves_the_constructor_to_the_code(s
 def test_the_classs_own_defaults_are_offered(show, write):
     write(BENCH, "bench.py")
     buffer = show(GPT)
-    assert "from bench.py" in buffer.counted()
+    buffer.counted()
+    assert "bench" in buffer.hover("class Net")
     (own,) = [c for c in buffer.request("scenarios", name="Net")["choices"] if "own defaults" in c["detail"]]
     buffer.request("setScenario", name="Net", model=own["model"], input="")
     buffer.type("width: int = 16", "width: int = 20")
@@ -124,7 +125,7 @@ def test_a_choice_and_a_pin_hold_in_the_models_other_files(show):
     parts, whole = show(PARTS, "parts.py"), show(WHOLE)
     parts.counted("224 (guessed)", "class Block")
     whole.request("setScenario", name="Net", input="4x3x64x95")
-    parts.counted("4×3×64×95 (from Net)", "class Block")
+    parts.counted("4×3×64×95 | ", "class Block")
     assert whole.request("pin", pinned=True) == {"error": None}
     whole.close()
     parts.type("channels, 8", "channels, 16")
@@ -150,7 +151,8 @@ def test_the_picker_has_the_authors_variants_by_their_names(show, write):
     for name, width in (("tiny", 10), ("base", 100)):
         write(f'{{"width": {width}}}', f"configs/{name}.json")
     buffer = show(SIZED)
-    assert "from README.md:1" in buffer.counted("10.0K params")
+    buffer.counted("10.0K params")
+    assert "README.md#L1" in buffer.hover("class Net")
     assert [each["name"] for each in buffer.request("scenarios", name="Net")["variants"]] == ["base", "tiny"]
     assert buffer.request("setScenario", name="Net", variant="tiny") == {"error": None}
     buffer.counted("100 params")

@@ -37,15 +37,14 @@ GUESSED = NET.replace("# floplens: Net()(torch.randn(10, 20))", "")
 
 def test_classes_layers_and_lines_get_their_figures(show):
     buffer = show(NET)
-    assert buffer.counted().startswith(
-        "▶ Profile this module | 25.0K params | 502 KFLOPs | 250 KMACs | peak "
-    )
-    assert buffer.lens("class Net").endswith(" | 10×20")
-    assert "all 2, 80% of Net | 10×100 (from Net)" in buffer.lens("class Block")
+    assert buffer.counted().startswith("10×20 | 25.0K params | 502 KFLOPs | peak ")
+    assert buffer.lens("class Net").endswith(" on H100 | ▶ Profile")
+    assert buffer.lens("class Block").startswith("10×100 | 20.0K params | 402 KFLOPs, 80% of Net's | ~")
+    assert " | all 2 | " in buffer.lens("class Block")
     assert buffer.lens("self.mix =").startswith("20.0K params | 400 KFLOPs | out 8.00 KiB | ~")
     assert buffer.lens("self.act =") == ""
     assert "2.00 KFLOPs" in buffer.hover("self.act =")
-    assert buffer.hint("return self.head").startswith("10×30 · 60.0 KFLOPs · 12% · ~")
+    assert buffer.hint("return self.head") == "10×30 · 60.0 KFLOPs · 12% of FLOPs"
     assert "| DMAs | 4.30K: input 1.00K · weights 3.00K · output 300 |" in buffer.hover("self.head =")
     assert "| Traffic | 15.6 KiB read · 1.17 KiB written |" in buffer.hover("return self.head")
 
@@ -69,7 +68,7 @@ def test_a_comment_moves_the_figures_without_a_new_trace(show, editor):
     buffer.type("self.head(hidden)", "self.head(hidden)  # 🙂")
     assert buffer.hint("return self.head").startswith("10×30 · 60.0 KFLOPs")
     (hint,) = buffer.ask("inlayHint", range=buffer.span("return self.head"))
-    assert hint["position"]["character"] == len("        return self.head(hidden)  # ") + 2
+    assert hint["position"]["character"] == len("        return self.head(hidden)")
     assert "stale" not in buffer.lens("class Net") and editor.counts_started() == before
 
 
@@ -104,7 +103,7 @@ def test_a_shape_error_has_its_origins_and_a_quick_fix(show):
 
 def test_a_guess_is_kept_only_where_no_other_input_works(show):
     buffer = show(GUESSED)
-    assert buffer.counted().endswith("1×20 (guessed)")
+    assert buffer.counted().startswith("1×20 (guessed) | ")
     buffer.type("Linear(20,", "Linear(21,")
     buffer.counted("1×21 (guessed)")
     buffer.type("Linear(100, 30", "Linear(99, 30")
@@ -130,7 +129,7 @@ def test_a_typed_shape_applies_and_can_be_written_down(show):
     buffer.counted()
     assert "shape" in buffer.request("setScenario", name="Net", input="7 by 20")["error"]
     buffer.request("setScenario", name="Net", input="7x20")
-    buffer.counted("| 7×20")
+    buffer.counted("7×20 |")
     comment = buffer.request("scenarios", name="Net")["comment"]
     assert comment == {
         "line": buffer.line("class Net"),
@@ -138,7 +137,7 @@ def test_a_typed_shape_applies_and_can_be_written_down(show):
         "text": "# floplens: Net()(torch.randn(7, 20))\n",
     }
     buffer.type("class Net", comment["text"].replace("7", "8") + "class Net")
-    buffer.counted("| 8×20")
+    buffer.counted("8×20 |")
 
 
 def test_a_factory_is_traced_when_its_lens_is_shown(show):
@@ -159,8 +158,8 @@ def test_mistakes_in_comments_and_settings_have_their_places(show, editor, write
 def test_one_switch_makes_every_figure_a_training_steps(show, editor):
     buffer = show(NET)
     buffer.counted()
-    editor.configure(train=True, target="t4")
-    assert f"{10 * (2 * 2000 + 3 * 23_000) // 1000} KMACs" in buffer.counted("fits (up to batch ")
+    editor.configure(train=True, target="t4", metrics=["macs", "memory"])
+    assert f"{10 * (2 * 2000 + 3 * 23_000) // 1000} KMACs" in buffer.counted("fits up to batch ")
     assert "for backward" in buffer.hover("return self.act")
     assert len(buffer.request("remedies", name="Net")["remedies"]) == 6
     assert buffer.request("sweep", name="Net", axis="batch")["points"][0]["value"] == 1
@@ -186,7 +185,7 @@ def test_a_file_outside_the_workspace_waits_for_a_command(write, tmp_path):
     try:
         Buffer(editor, write("import os", "inside/plain.py"))
         buffer = Buffer(editor, write(NET, "outside/model.py"))
-        assert buffer.lens("class Net").endswith("Count (runs this file's definitions)")
+        assert buffer.lens("class Net").startswith("Count (runs this file's definitions)")
         assert editor.counts_started() == 0
         buffer.request("count")
         buffer.counted()
@@ -194,7 +193,8 @@ def test_a_file_outside_the_workspace_waits_for_a_command(write, tmp_path):
         editor.close()
 
 
-def test_an_installed_file_can_be_edited_though_its_package_registers_it(show):
+def test_an_installed_file_can_be_edited_though_its_package_registers_it(show, editor):
+    editor.configure(metrics=["macs"])
     buffer = show(Path(torchvision.models.resnet.__file__))
     buffer.counted("1.81 GMACs", "class ResNet")
     buffer.type("class ResNet(", "# floplens: resnet50()(torch.randn(1, 3, 224, 224))\nclass ResNet(")

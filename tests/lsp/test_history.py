@@ -64,7 +64,7 @@ def test_a_network_typed_line_by_line_is_never_blamed(show, editor, train):
 def test_a_class_that_was_never_saved_may_use_names_that_it_lacks(show):
     buffer = show("\n")
     buffer.set(buffer.text + CIFAR.replace("self.fc2(x)", "self.fc(x)"))
-    assert buffer.counted("No figures").endswith("No figures yet")
+    assert buffer.counted("No figures") == "No figures yet | ▶ Profile"
     buffer.set(buffer.text.replace("class Net", "# floplens: Net()((1, 3, 32, 32))\nclass Net"))
     buffer.save()
     buffer.type("120, 10", "120, 11")
@@ -74,7 +74,7 @@ def test_a_class_that_was_never_saved_may_use_names_that_it_lacks(show):
 def test_the_call_in_another_file_is_followed_and_linked(show, editor, write):
     train = write(TRAIN, "train.py")
     buffer = show(NET)
-    assert buffer.counted("300 params").endswith("4×10 (found) | from train.py:6")
+    assert buffer.counted("300 params").startswith("4×10 (found) | ")
     assert f"]({train.as_uri()}#L6) " in buffer.hover("class Net")
     script = show(train)
     script.type("width=30", "width=50")
@@ -146,7 +146,7 @@ def test_a_factory_in_the_panel_stays_fresh_and_gets_a_largest_batch(show, edito
 
     def shown():
         view = buffer.request("view", name="large")
-        return not view["stale"] and "largest batch" in view["fit"]["text"] and view
+        return not view["stale"] and "largest batch" in view["fit"]["details"] and view
 
     assert until(shown)["total"]["params"] == 6000
     buffer.request("export", name="large", path=str(tmp_path / "out.json"))
@@ -171,7 +171,7 @@ def test_an_edit_during_a_profile_keeps_the_measurement_beside_the_new_forecast(
     buffer.type("width=10", "width=20")
     buffer.counted("200 params")
     (tmp_path / "hold").unlink()
-    lens = until(lambda: "measured (stale)" in (lens := buffer.lens("class Net")) and lens)
+    lens = until(lambda: "on CPU (stale)" in (lens := buffer.lens("class Net")) and lens)
     assert "200 params" in lens and "on H100" in lens
     until(lambda: buffer.request("view")["measurement"]["final"])
 

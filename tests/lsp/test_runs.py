@@ -47,14 +47,17 @@ def test_opening_a_script_offers_a_run_and_starts_none(show, write):
 
 def test_the_script_and_the_models_file_show_the_run_and_follow_edits(editor, show, write, tmp_path):
     model, script = start(editor, show, write, tmp_path)
-    assert "Fits on T4" in script.lens(TOP) and "2.00 GFLOPs" in script.hint("loss = model")
+    assert "Fits on T4" in script.lens(TOP) and "2.00 GFLOPs" in script.hover("loss = model")
+    assert "% of time" in script.hint("loss = model")
     assert "Dry run of train.py" in model.lens(TOP) and "500×1000" in model.hint("self.fc(x)")
     assert "Training step of train.py" in model.lens("class Net")
     assert [each["name"] for each in script.request("view")["models"]] == ["Forward", "Training step"]
 
     model.type("1000, 1000", "1000, 2000")
     assert "stale" in script.hint("loss = model")
-    until(lambda: "4.00 GFLOPs" in script.hint("loss = model") and "stale" not in script.hint("loss = model"))
+    until(
+        lambda: "4.00 GFLOPs" in script.hover("loss = model") and "stale" not in script.hint("loss = model")
+    )
     write('{"scale": 2}', "sizes.json")
     until(lambda: "1000×2000" in model.hint("self.fc(x)"))
 

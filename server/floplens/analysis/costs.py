@@ -329,6 +329,11 @@ class Figures:
         lines = self.measurement.lines if self.measurement else ()
         return {(file, line): seconds for file, line, seconds in lines}
 
+    @cached_property
+    def _measured_own(self) -> dict[Line, float]:
+        lines = self.measurement.own_lines if self.measurement else ()
+        return {(file, line): seconds for file, line, seconds in lines}
+
     def of_line(self, line: Line) -> LineFigures:
         if line not in self._lines:
             beneath = self.sites_by_line[line]
@@ -351,9 +356,8 @@ class Figures:
 
     def own_of_line(self, line: Line) -> Cost:
         """Without the work of the user's lines beneath it."""
-        return self._of_sites(
-            [site for site in self.sites_by_line[line] if self.trace.line_of(site) == line]
-        )[1]
+        own = [site for site in self.sites_by_line[line] if self.trace.line_of(site) == line]
+        return self._of_sites(own)[1]._replace(measured_s=self._measured_own.get(line))
 
     def _lines_off_the_gpu(self) -> list[Line | None]:
         """Those whose time on the host, or in transfers, is worth a remark."""

@@ -33,6 +33,7 @@ else:
     import tomli as tomllib
 
 METRICS = ("params", "flops", "macs", "memory", "time", "dmas")
+USUAL_METRICS = ("params", "flops", "memory", "time")
 
 
 class Mistake(NamedTuple):
@@ -70,7 +71,7 @@ class Settings:
     exclude: Sequence[str] = ()
     layer_figures: str = "lens"
     line_hints: bool = True
-    metrics: Sequence[str] = METRICS[:5]
+    metrics: Sequence[str] = USUAL_METRICS
     advice: Mapping[str, bool] = field(default_factory=dict)
     baseline: str = "HEAD"
     devices: Mapping[str, Any] = field(default_factory=dict)

@@ -18,7 +18,10 @@ Rows = list[tuple[str, str]]
 
 
 def _rows(entry: Entry, cost: Cost, total: Cost | None) -> Rows:
-    share = f" · {units.share(cost.flops, total.flops)} of the model" if total and total is not cost else ""
+    def share(figure: str, what: str) -> str:
+        whole = getattr(total, figure) if total and total is not cost else 0
+        return f" · {units.share(getattr(cost, figure), whole)} of {what}" if whole else ""
+
     arithmetic = [
         units.quantity(*figure)
         for figure in ((cost.flops, "FLOPs"), (cost.macs, "MACs"), (cost.madds, "MAdds"))
@@ -29,7 +32,7 @@ def _rows(entry: Entry, cost: Cost, total: Cost | None) -> Rows:
     dmas = " · ".join(
         f"{part} {units.count(getattr(cost, f'dma_{part}'))}" for part in ("input", "weights", "output")
     )
-    rows = [("Arithmetic", labels.at_least(cost, " · ".join(arithmetic)) + share)]
+    rows = [("Arithmetic", labels.at_least(cost, " · ".join(arithmetic)) + share("flops", "all FLOPs"))]
     if cost.backward_flops:
         time = f", ~{units.duration(cost.backward_s)}" * entry.model.has_times
         rows.append(("Backward", f"{units.quantity(cost.backward_flops, 'FLOPs')} of that{time}"))
@@ -51,15 +54,14 @@ def _rows(entry: Entry, cost: Cost, total: Cost | None) -> Rows:
         low_s, high_s = confidence.range_of(confidence.KERNEL, cost.forecast_s, entry.model.target)
         is_ranged = total not in (None, cost) and cost.bound != "launches"
         likely = f" · likely {wording.span(low_s, high_s)}" if low_s and high_s and is_ranged else ""
-        rows.append(("Forecast", f"{time}, bound by {cost.bound}{likely}"))
+        rows.append(("Forecast", f"{time}, bound by {cost.bound}{likely}" + share("forecast_s", "the time")))
     if cost.communication_s and entry.model.has_times:
         rows.append(("Communication", wording.hiding(cost.communication_s, cost.exposed_s)))
     if cost.waiting_s and entry.model.has_times:
         rows.append(("Waiting", f"~{units.duration(cost.waiting_s)} for other ranks"))
     if cost.measured_s is not None and entry.model.measurement:
-        rows.append(
-            ("Measured", f"{units.duration(cost.measured_s)} on {markdown(entry.model.measurement.device)}")
-        )
+        time = f"{units.duration(cost.measured_s)} on {markdown(entry.model.measurement.device)}"
+        rows.append(("Measured", time + share("measured_s", "the time")))
     return rows
 
 

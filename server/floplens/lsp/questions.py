@@ -1,6 +1,7 @@
 """The requests that trace a model again with something changed."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -15,6 +16,13 @@ from floplens.protocol import editor
 from floplens.render import plans
 
 Answer = TypeVar("Answer")
+
+
+def shown(trial: Trial) -> editor.Trial:
+    """A failure is told in a sentence, without the name of its exception."""
+    if trial.error and (raised := re.match(r"\w*(?:Error|Exception)(?:: (.*)|$)", trial.error)):
+        trial = trial._replace(error="The code fails" + f": {raised[1]}" * bool(raised[1]))
+    return cast(editor.Trial, trial._asdict())
 
 
 class Questions:
@@ -39,7 +47,7 @@ class Questions:
             trials = await self._answer(params, lambda *args: question(WhatIf(*args)))
         except ValueError as error:
             return {"error": str(error), "points": []}
-        return {"error": None, "points": [cast(editor.Trial, trial._asdict()) for trial in trials]}
+        return {"error": None, "points": [shown(trial) for trial in trials]}
 
     async def remedies(self, params: Any) -> editor.Remedies:
         tried = await self._trials(params, WhatIf.remedies)

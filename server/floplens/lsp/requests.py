@@ -8,7 +8,7 @@ from floplens.api import formats
 from floplens.api.report import Report
 from floplens.config import tasks
 from floplens.hardware import targets
-from floplens.lsp import picker, timeline, view
+from floplens.lsp import picker, shares, timeline, view
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.places import Places
 from floplens.lsp.workspace import Workspace
@@ -28,6 +28,7 @@ class Requests:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.scheduler = workspace.scheduler
+        self._measuring: set[tuple[str, str]] = set()
 
     def view(self, params: Any) -> editor.View | None:
         document, name = self.workspace.get(params.uri), getattr(params, "name", None)
@@ -42,6 +43,10 @@ class Requests:
         if entry is document.factory_entries.get(entry.result.anchor):
             self.scheduler.refresh(document, entry.result.anchor)
         return view.view(document, entry)
+
+    def shares(self, params: Any) -> list[editor.LineShare]:
+        document = self.workspace.get(params.uri)
+        return shares.of_lines(document) if document else []
 
     async def timeline(self, params: Any) -> editor.Timeline | None:
         document, name = self.workspace.get(params.uri), getattr(params, "name", None)
@@ -105,6 +110,8 @@ class Requests:
             return {"error": "The model has not been counted, so there is nothing to run"}
         if entry.result.failure is not None:
             return {"error": entry.result.failure.message}
+        if (key := (document.uri, entry.result.anchor)) in self._measuring:  # such as by a double click
+            return {"error": None}
         self._activate(document, entry.result.anchor)
         position = document.anchored(entry.result.anchor).index(entry)
         loop, notify = asyncio.get_running_loop(), self.workspace.server.protocol.notify
@@ -130,6 +137,7 @@ class Requests:
             entry.model.options,
             settings.measuring_device,
         )
+        self._measuring.add(key)
         try:
             measured = await loop.run_in_executor(None, engine.measure, *job, pass_on)
             show("Done", 1.0, measured)
@@ -142,6 +150,8 @@ class Requests:
             return {"error": error.failure.message}
         except Unusable as error:
             return {"error": str(error)}
+        finally:
+            self._measuring.remove(key)
         return {"error": None}
 
     async def export(self, params: Any) -> editor.Outcome:

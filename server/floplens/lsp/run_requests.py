@@ -3,13 +3,14 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from floplens.analysis import reruns
 from floplens.analysis.model import Trial
 from floplens.analysis.runs import Run
 from floplens.config.settings import Settings
 from floplens.hardware import targets
+from floplens.lsp.questions import shown
 from floplens.lsp.runs import Asked
 from floplens.lsp.workspace import Workspace
 from floplens.pool.counts import Cancelled
@@ -75,7 +76,7 @@ class RunRequests:
             return {"error": "The script changed meanwhile", "points": []}
         except (ValueError, Unusable) as error:
             return {"error": str(error), "points": []}
-        return {"error": None, "points": [cast(editor.Trial, trial._asdict()) for trial in trials]}
+        return {"error": None, "points": [shown(trial) for trial in trials]}
 
     def run_output(self, params: Any) -> str:
         return self._runs.run.output if self._runs.run else ""

@@ -98,9 +98,10 @@ def _answer_questions(server: LanguageServer, workspace: Workspace) -> None:
         lines = document.text.split("\n")
         return [
             types.InlayHint(
-                types.Position(line - 1, workspace.units(lines[line - 1])),
+                types.Position(line - 1, workspace.units(hints.code_of(lines[line - 1]))),
                 label,
                 padding_left=True,
+                padding_right=True,
                 data={"uri": document.uri},
             )
             for line, label in sorted(
@@ -153,6 +154,7 @@ def serve() -> None:
     _answer_questions(server, workspace)
     for name in (
         "view",
+        "shares",
         "count",
         "targets",
         "measure",

@@ -9,7 +9,7 @@ from floplens.analysis.runs import Run
 from floplens.compare.baseline import Baseline
 from floplens.compare.changes import FIGURES
 from floplens.hardware.calibration import Uncalibrated
-from floplens.lsp import lenses
+from floplens.lsp import lenses, shares
 from floplens.lsp.document import Document, Entry
 from floplens.lsp.places import Places
 from floplens.protocol import editor
@@ -160,6 +160,10 @@ def view(document: Document, entry: Entry) -> editor.View:
         "stale": document.is_stale(shown),
         "status": "error" if failure else "ok",
         "error": {"message": failure.message, "place": own_places(failed_at)} if failure else None,
+        "origins": [
+            {"message": note, "place": own_places((file, line))}
+            for file, line, note in (failure.related if failure else ())
+        ],
         "scenario": {
             "model": scenario.model,
             "input": scenario.input or "",
@@ -181,6 +185,7 @@ def view(document: Document, entry: Entry) -> editor.View:
             "is_calibrated": model.has_times,
         },
         "total": _cost(Cost(), None),
+        "yardstick": shares.yardstick(document, shown),
         "uncounted": [],
         "assumptions": [],
         "advice": [],
@@ -195,7 +200,7 @@ def view(document: Document, entry: Entry) -> editor.View:
         "run": _run(entry.run, entry, own_places) if entry.run else None,
     }
     if entry.run and entry.run.fit:
-        plain["fit"] = {"verdict": entry.run.fit.verdict, "text": runs.verdict(entry.run)}
+        plain["fit"] = {"verdict": entry.run.fit.verdict, "text": runs.verdict(entry.run), "details": ""}
     if entry.run and entry.run.failure and not failure:
         absent = entry.run.failure
         plain["error"] = {
@@ -229,7 +234,13 @@ def view(document: Document, entry: Entry) -> editor.View:
             for line in sorted(figures.sites_by_line)
         ],
         "memory": _memory(figures, places),
-        "fit": plain["fit"] if entry.run else {"verdict": model.fit.verdict, "text": wording.fit(model)},
+        "fit": plain["fit"]
+        if entry.run
+        else {
+            "verdict": model.fit.verdict,
+            "text": wording.verdict(model),
+            "details": wording.after_verdict(model),
+        },
         "sureness": {"brief": wording.sureness_in_brief(figures), "text": wording.sureness(figures)}
         if model.has_times and figures.total.forecast_s
         else None,

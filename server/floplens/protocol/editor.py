@@ -12,6 +12,7 @@ Axis = Literal["batch", "length", "resolution"]
 Origin = Literal["given", "found", "guessed"]
 Phase = Literal["forward", "backward", "optimizer"]
 ChangeStatus = Literal["added", "removed", "changed"]
+Yardstick = Literal["flops", "forecast_s", "measured_s"]
 
 
 class FileLine(TypedDict):
@@ -65,6 +66,13 @@ class LineCosts(TypedDict):
     cost: Cost
     own: Cost
     """The cost without that of the user's lines beneath it."""
+
+
+class LineShare(TypedDict):
+    line: int
+    share: float
+    """Of its model's cost, from 0 to 1."""
+    is_costliest: bool
 
 
 class Moment(TypedDict):
@@ -167,6 +175,7 @@ class Sureness(TypedDict):
 class Fit(TypedDict):
     verdict: Verdict
     text: str
+    details: str
 
 
 class Measurement(TypedDict):
@@ -207,12 +216,16 @@ class View(TypedDict):
     stale: bool
     status: Literal["ok", "error"]
     error: Remark | None
+    origins: list[Remark]
+    """Where the tensors and the layer of the error come from."""
     scenario: ShownScenario
     train: bool
     precision: str | None
     optimizer: str
     target: TargetLimits | None
     total: Cost
+    yardstick: Yardstick
+    """What the hints and bars in the editor are shares of."""
     uncounted: list[str]
     assumptions: list[Remark]
     advice: list[Remark]
@@ -412,6 +425,7 @@ class Status(TypedDict):
 
 REQUESTS: dict[str, tuple[Any, Any]] = {
     "floplens/view": (ModelRef, View | None),
+    "floplens/shares": (ModelRef, list[LineShare]),
     "floplens/measure": (ModelRef, Outcome),
     "floplens/count": (ModelRef, None),
     "floplens/scenarios": (ClassRef, Scenarios | None),

@@ -53,6 +53,8 @@ class Measurement(NamedTuple):
     bandwidth: Rate | None = None
     events: Sequence[tuple[str, int, str]] = ()
     """File, line and message of each copy between host and device, and of each wait for the device."""
+    own_lines: Sequence[tuple[str, int, float]] = ()
+    """As `lines`, but each without the user's lines beneath it."""
 
     def to_dict(self) -> dict[str, Any]:
         return {

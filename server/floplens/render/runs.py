@@ -32,13 +32,13 @@ def _moment(run: Run, memory: Memory, base: str | None) -> str:
     return f"{phase}at {place(*line, base)}" if line else phase.strip()
 
 
-def verdict(run: Run) -> str:
+def verdict(run: Run, with_sizes: bool = True) -> str:
     """A few words, for a lens or a heading."""
     if run.fit is None:
         return "No figures"
     sizes = f"{units.size(run.memory.peak_bytes)} of {units.size(run.fit.capacity_bytes)}"
     guess = " with a guessed batch" * run.result.is_guessed
-    return f"{run.fit.verdict.capitalize()} on {machine(run)}{guess}: {sizes}"
+    return f"{run.fit.verdict.capitalize()} on {machine(run)}{guess}" + f": {sizes}" * with_sizes
 
 
 def rate(each: StageFigures) -> str:

@@ -32,13 +32,13 @@ def brief(value: float) -> str:
 
 
 def growth(before: float, after: float) -> str:
-    """+3.1%, −50%, ×12.0; empty if they are the same."""
+    """+3.1%, −50%, 12.0-fold; empty if they are the same."""
     if abs(after - before) <= 1e-12 * abs(before):
         return ""
     if not before:
         return "was 0"
     if after >= 10 * before:
-        return f"×{count(after / before)}"
+        return f"{count(after / before)}-fold"
     return ("+" if after > before else "−") + share(abs(after - before), before)
 
 

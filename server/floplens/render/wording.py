@@ -1,6 +1,7 @@
 """What every table of a model says, as plain text: its layers, its totals and the remarks on them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,11 +24,15 @@ _STAGES = {
     "forward": "forward pass",
 }
 
+SUMS = "A row marked ×n, and each row beneath it, is the sum over n blocks that are alike"
+
 Fact = tuple[str, str]
 
 
 class LayerRow(NamedTuple):
     row: tree.Row
+    """With the cost of all that it stands for."""
+    path: str
     name: str
     description: str
     repeats: str
@@ -65,33 +70,45 @@ def preparation(model: Model) -> list[str]:
 
 
 def headings(model: Model) -> list[str]:
-    timed = "Measured" if model.measurement else f"On {model.target.label}"
-    return ["Layer", "Output", "Params", "MACs", "FLOPs", "Share", "Traffic", timed]
+    timed = f"Measured on {model.measurement.device}" if model.measurement else f"On {model.target.label}"
+    return ["Layer", "Output", "Params", "MACs", "FLOPs", "% FLOPs", "Traffic", timed]
 
 
-def _visible(rows: Sequence[tree.Row], depth: int | None) -> list[tree.Row]:
-    folded: set[int] = set()
+def _visible(rows: Sequence[tree.Row], depth: int | None) -> dict[int, list[int]]:
+    """The rows that are shown, each with those at its place in all of a run of identical blocks."""
+    children: dict[int, list[int]] = defaultdict(list)
     for at, row in enumerate(rows):
-        if row.repeat == 0 or row.parent in folded:
-            folded.add(at)
-    shown = [row for at, row in enumerate(rows) if at not in folded]
+        children[row.parent].append(at)
+    shown, waiting = {}, [[0]]
+    while waiting:
+        alike = waiting.pop()
+        shown[alike[0]] = alike
+        for start, child in reversed(list(enumerate(children[alike[0]]))):
+            if repeat := rows[child].repeat:
+                waiting.append([each for at in alike for each in children[at][start : start + repeat]])
     if depth is None:
-        depths = range(1, max(row.depth for row in shown) + 1)
-        depth = max((d for d in depths if sum(row.depth <= d for row in shown) <= MOST_ROWS), default=1)
-    return [row for row in shown if row.depth <= depth]
+        depths = [rows[at].depth for at in shown]
+        fitting = (d for d in range(1, max(depths) + 1) if sum(each <= d for each in depths) <= MOST_ROWS)
+        depth = max(fitting, default=1)
+    return {at: alike for at, alike in shown.items() if rows[at].depth <= depth}
 
 
 def layers(model: Model, figures: Figures, depth: int | None) -> Iterator[LayerRow]:
-    """With repeats folded."""
-    rows, all_layers = tree.rows(figures), figures.trace.layers
-    for row in _visible(rows, depth):
-        layer, cost = all_layers[row.layer], row.cost
+    """A run of identical blocks is one row. It and the rows beneath it have sums, as in the panel."""
+    rows, all_layers, paths = tree.rows(figures), figures.trace.layers, {-1: ""}
+    for at, alike in _visible(rows, depth).items():
+        row, members = rows[at], [rows[each].layer for each in alike]
+        layer, cost = all_layers[row.layer], figures.of_layers(members) if len(members) > 1 else row.cost
         above = all_layers[rows[row.parent].layer].path if row.parent >= 0 else ""
+        name = layer.path.removeprefix(above).lstrip(".")
+        name += f"–{all_layers[members[row.repeat - 1]].path.rpartition('.')[2]}" * (row.repeat > 1)
+        paths[at] = ".".join(filter(None, [paths[row.parent], name]))
         time = cost.measured_s if model.measurement else cost.forecast_s
         counts = ["≥" * bool(cost.uncounted) + units.brief(n) for n in (cost.macs, cost.flops)]
         yield LayerRow(
-            row,
-            layer.path.removeprefix(above).lstrip("."),
+            row._replace(cost=cost),
+            paths[at],
+            name,
             layer.description,
             f" ×{row.repeat}" * (row.repeat > 1) + f" ({row.calls} calls)" * (row.calls > 1),
             [
@@ -176,14 +193,20 @@ def allowances(fit: Fit) -> str:
     return text
 
 
-def fit(model: Model) -> str:
-    if model.figures is None or model.fit is None:
-        return ""
-    verdict, largest = model.fit, model.largest_batch
-    sizes = f"peak {units.size(verdict.peak_bytes)} of {units.size(verdict.capacity_bytes)}"
+def verdict(model: Model) -> str:
+    assert model.fit is not None
+    sizes = f"peak {units.size(model.fit.peak_bytes)} of {units.size(model.fit.capacity_bytes)}"
+    return f"{model.fit.verdict.capitalize()} on {model.target.label}: {sizes}"
+
+
+def after_verdict(model: Model) -> str:
+    largest = model.largest_batch
     batch = {None: "", 0: "No batch fits"}.get(largest, f"The largest batch that fits is {largest}")
-    first = f"{verdict.verdict.capitalize()} on {model.target.label}: {sizes}"
-    return ". ".join(filter(None, (first, allowances(verdict), batch)))
+    return ". ".join(filter(None, (allowances(model.fit) if model.fit else "", batch)))
+
+
+def fit(model: Model) -> str:
+    return ". ".join(filter(None, (verdict(model), after_verdict(model)))) if model.fit else ""
 
 
 def span(low_s: float, high_s: float) -> str:

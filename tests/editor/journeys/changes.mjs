@@ -25,6 +25,7 @@ export function changes(world) {
     await editor.showPanel();
     await editor.panel.getByText("1 change since HEAD").click();
     await editor.panel.getByText("head changed: Linear 200→20, was Linear 200→10").waitFor();
+    await editor.showTab("Layers");
     await editor.panel.getByRole("row", { name: /head \+100%/ }).waitFor();
 
     git("commit", "--quiet", "--all", "--message=second");
@@ -54,7 +55,7 @@ export function changes(world) {
     await advice.waitFor();
     await editor.configure({ "floplens.advice": { "unused-parameters": false } });
     await editor.open(project.file("net.py"));
-    await editor.panel.getByRole("tab", { name: "Layers" }).waitFor();
+    await editor.panel.getByRole("tab", { name: "Summary" }).waitFor();
     await advice.waitFor({ state: "detached" });
   });
 

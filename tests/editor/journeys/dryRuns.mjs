@@ -11,10 +11,10 @@ export function dryRuns(world) {
     await editor.page.locator(".quick-input-message", { hasText: "It runs in" }).waitFor();
     await editor.press("Enter");
     await expect.poll(() => editor.lens("import sys")).toMatch(/Fits on H100: .* training step ~/);
-    await expect.poll(() => editor.hint("loss = model")).toContain("GFLOPs");
+    await expect.poll(() => editor.hint("loss = model")).toContain("% of time");
     await expect.poll(() => find(".verdict").innerText()).toContain("Fits on H100");
 
-    await editor.panel.getByRole("tab", { name: "What if" }).click();
+    await editor.showTab("What if");
     await editor.panel.getByRole("button", { name: "Largest batch" }).click();
     await expect
       .poll(() => find(".trials").allInnerTexts())
@@ -46,7 +46,7 @@ export function dryRuns(world) {
       .getByRole("button", { name: "Cancel" })
       .click();
     await expect.poll(() => editor.read("notifications")).toEqual([]);
-    await expect.poll(() => editor.lens("import sys")).toMatch(/▶ Dry run.*\(stale\)/);
+    await expect.poll(() => editor.lens("import sys")).toMatch(/\(stale\).*▶ Dry run/);
     await editor.command("FlopLens: Clear the Dry Run");
   });
 }

@@ -5,36 +5,44 @@ import { BATCH, macs, openNet, params, trainingMacs, weights } from "./net.mjs";
 export function panel(world) {
   const find = (selector, hasText) => world.editor.panel.locator(selector, { hasText });
   const header = () => find("header").innerText();
+  const totals = async () => (await find(".totals").allInnerTexts()).join();
   const labels = () => find(".row .label").allInnerTexts();
   const selected = () => find('.row[aria-selected="true"] .label').allInnerTexts();
   const cursor = () => world.editor.read("cursor");
   const pick = (label, value) => world.editor.panel.getByLabel(label, { exact: true }).selectOption(value);
 
-  async function showNet(tab) {
+  /** Gives its peak. */
+  async function showNet(tab = "Layers") {
     await openNet(world);
-    await world.editor.showPanel(tab);
-    await expect.poll(header).toContain(macs());
+    await world.editor.showPanel();
+    await expect.poll(totals).toContain(macs());
+    const [, peak] = /(\S+ \S+) peak/.exec(await totals());
+    await world.editor.showTab(tab);
+    return peak;
   }
 
-  test("the header has the totals, and its pickers change the figures", async () => {
+  /** A chart takes the click, wherever in it the mark is. */
+  const clickOn = (mark) => find(`.chart ${mark}`).first().click({ force: true });
+
+  test("the summary has the totals, and the pickers change the figures", async () => {
     const { editor } = world;
-    await showNet();
-    expect(await header()).toContain(params());
+    await showNet("Summary");
+    expect(await totals()).toContain(params());
     expect(await header()).toMatch(/8×100.*given/s);
     expect(await find(".verdict").innerText()).toMatch(/fits/i);
 
-    await pick("Target", "rtx4090");
+    await editor.pickInPanel("Target", "rtx4090");
     await expect.poll(() => editor.lens("class Net")).toMatch(/on .*4090/);
-    await pick("Mode", "training");
-    await expect.poll(header).toContain(trainingMacs());
+    await editor.pickInPanel("Mode", "training");
+    await expect.poll(totals).toContain(trainingMacs());
 
-    await editor.panel.getByRole("tab", { name: "Memory" }).click();
+    await editor.showTab("Memory");
     const parameters = weights() + 200 + 3 * 1000 + 10;
     const part = async (name) => (await find(".parts tr", name).allInnerTexts()).join();
     await expect.poll(() => part("Optimizer state")).toMatch(/7\.5\d MiB/);
-    await pick("Optimizer", "sgd");
+    await editor.pickInPanel("Optimizer", "sgd");
     await expect.poll(() => part("Optimizer state")).toBe("");
-    await pick("Precision", "bf16");
+    await editor.pickInPanel("Precision", "bf16");
     await expect.poll(() => part("Weights")).toContain(size(2 * parameters).slice(0, 3));
     expect(editor.settings).toMatchObject({
       "floplens.target": "rtx4090",
@@ -83,13 +91,14 @@ export function panel(world) {
 
     await editor.openAt(project.file("net.py"), "self.down(hidden)");
     await expect.poll(selected).toEqual(["down"]);
+    await editor.showTab("Summary");
     await editor.clickLens(`${count(100 * 200 + 200)} params`, find('.row[aria-selected="true"]', "stem"));
   });
 
   test("the map, the roofline, the memory chart and the lines lead to the source", async () => {
     const { editor } = world;
-    const tab = (name) => editor.panel.getByRole("tab", { name }).click();
-    await showNet("Map");
+    const tab = (name) => editor.showTab(name);
+    const peak = await showNet("Map");
     await pick("Size by", "macs");
     await expect
       .poll(() => find(".cell", /^blocks/).innerText())
@@ -103,26 +112,24 @@ export function panel(world) {
     await pick("Rank by", "macs");
     await expect
       .poll(() => find(".lines li").last().innerText())
-      .toContain(quantity(BATCH * 200 * 10, "MACs"));
+      .toContain(`${quantity(BATCH * 200 * 10, "")} · 0.2% of MACs`);
     await find(".lines button").last().click();
     await expect.poll(cursor).toBe("return self.head(x)");
 
     await tab("Roofline");
-    await find('.chart [aria-label="dot"] circle').first().click({ force: true });
+    await clickOn('[aria-label="dot"] circle');
     await expect.poll(cursor).toMatch(/^self\.\w+ =/);
 
     await tab("Memory");
-    const peak = /(\S+ \S+) peak/.exec(await header())[1];
     await expect.poll(() => find(".chart").textContent()).toContain(`peak ${peak}`);
-    await find('.chart [aria-label="dot"] circle').click({ force: true });
+    await clickOn('[aria-label="dot"] circle');
     await expect.poll(cursor).toBe("hidden = torch.relu(self.up(x))");
   });
 
   test("remedies and a sweep come from further traces", async () => {
     const { editor } = world;
     const row = async (name) => (await find(".trials tr", name).allInnerTexts()).join();
-    await showNet("What if");
-    const peak = /(\S+ \S+) peak/.exec(await header())[1];
+    const peak = await showNet("What if");
 
     await editor.panel.getByRole("button", { name: "What would save memory or time?" }).click();
     // Half of 3.8 MiB, nearly all of which is weights.
@@ -130,14 +137,19 @@ export function panel(world) {
 
     await editor.panel.getByRole("button", { name: "Batch", exact: true }).click();
     await expect.poll(() => row(`batch ${BATCH}`)).toContain(peak);
-    const points = await find(".trials tbody tr").count();
+    const points = await find('[aria-label="Sweep of the batch"] tbody tr').count();
     await expect.poll(() => find('.chart [aria-label="dot"] circle').count()).toBe(2 * points);
 
     await editor.panel.getByRole("button", { name: "Resolution" }).click();
     await expect.poll(() => find('[role="tabpanel"]').innerText()).toContain("no resolution to sweep");
+    expect(await find(".answer h2").allInnerTexts()).toEqual([
+      "Sweep of the resolution",
+      "Sweep of the batch",
+      "What would save memory or time?",
+    ]);
   });
 
-  test("a plan for several GPUs has its code, and is still there after a look at another tab", async () => {
+  test("a plan for several GPUs has its code, and arrives though the panel is hidden meanwhile", async () => {
     const { editor } = world;
     await showNet("What if");
     await editor.panel.getByRole("spinbutton", { name: "GPUs" }).fill("12");
@@ -148,8 +160,9 @@ export function panel(world) {
 
     await editor.panel.getByRole("spinbutton", { name: "GPUs" }).fill("2");
     await editor.panel.getByRole("button", { name: "Plan", exact: true }).click();
-    await editor.panel.getByRole("tab", { name: "Layers" }).click();
-    await editor.panel.getByRole("tab", { name: "What if" }).click();
+    await editor.showTab("Layers");
+    await editor.command("View: Show Explorer");
+    await editor.showPanel("What if");
     await expect
       .poll(() => find(".plans pre").allInnerTexts())
       .toEqual([expect.stringContaining("--nproc-per-node 2")]);
@@ -163,7 +176,7 @@ export function panel(world) {
     await expect
       .poll(() => find(".chart").allTextContents())
       .toEqual([expect.stringContaining("HostComputing")]);
-    await find('.chart [aria-label="bar"] rect').first().click({ force: true });
+    await clickOn('[aria-label="bar"] rect');
     await expect.poll(cursor).toBe("x = self.stem(x)");
     expect(await stretch()).not.toContain("from");
     await editor.panel.getByRole("button", { name: "Zoom in" }).click();
@@ -176,15 +189,15 @@ export function panel(world) {
     await expect.poll(() => editor.lens("def wide")).toContain("700 params");
     await editor.showPanel();
     await editor.openAt(project.file("factories.py"), "return Projection(70)");
-    await expect.poll(header).toContain("700 params");
+    await expect.poll(totals).toContain("700 params");
     await pick("Model", "Projection");
-    await expect.poll(header).toContain("300 params");
+    await expect.poll(totals).toContain("300 params");
   });
 
   test("ten thousand layers take only a screenful of rows", async () => {
     const { editor, project } = world;
     await editor.open(project.file("many.py"));
-    await editor.showPanel();
+    await editor.showPanel("Layers");
     await expect.poll(labels).toContain("layers");
     await find(".row", "layers").click();
     await editor.press("ArrowRight");
@@ -200,7 +213,7 @@ export function panel(world) {
     const { editor, project } = world;
     const markup = "<img src=x><b>bold</b> [link](command:noSuchCommand) $(zap) =1+1";
     await editor.openAt(project.file("markup.py"), "return torch.relu");
-    await editor.showPanel();
+    await editor.showPanel("Layers");
     await expect.poll(labels).toContain(markup);
     expect(await find(".layers img, .layers b, .layers a").count()).toBe(0);
     expect(await find('meta[http-equiv="Content-Security-Policy"]').getAttribute("content")).toMatch(

@@ -9,7 +9,7 @@ export function profiling(world) {
   test("torchvision's resnet.py shows figures with no comment", async () => {
     const { editor, project } = world;
     await editor.openAt(project.resnet, "class ResNet(");
-    await expect.poll(() => editor.lens("class ResNet(")).toMatch(/M params.*GMACs.*1×3×224×224/);
+    await expect.poll(() => editor.lens("class ResNet(")).toMatch(/^1×3×224×224.*M params.*GMACs/);
   });
 
   test("resnet.py with a typed scenario: lenses, hints, a hover, and measured times", async () => {
@@ -20,7 +20,7 @@ export function profiling(world) {
     await editor.page.keyboard.type("# floplens: resnet50()(torch.randn(1, 3, 224, 224))");
     await expect
       .poll(() => editor.lens("class ResNet("))
-      .toMatch(/25\.6M params.*4\.09 GMACs.*1×3×224×224(?!.*guessed)/);
+      .toMatch(/^1×3×224×224 \| 25\.6M params.*4\.09 GMACs/);
 
     // The comment has moved the lines down by one.
     await editor.openAt(project.resnet, "x = self.conv1(x)");
@@ -33,17 +33,19 @@ export function profiling(world) {
 
     await editor.openAt(project.resnet, "class ResNet(");
     await editor.clickLens(
-      "Profile this module",
+      "▶ Profile",
       editor.page.locator(".notification-list-item", { hasText: "Profiling" }),
     );
-    await editor.panel.getByRole("tab", { name: "Layers" }).click();
+    await editor.showTab("Summary");
     await expect
       .poll(async () => (await find(".measurement").allInnerTexts()).join(), { timeout: 180_000 })
       .toMatch(/^Measured: /);
     expect(await find(".totals").innerText()).toMatch(/4\.09 GMACs.*[^~\d.][\d.]+ m?s measured on/s);
+    expect(await find(".summary h2").first().innerText()).toContain("by time on CPU");
+    await editor.showTab("Layers");
     for (const layer of ["conv1", "layer1"])
       expect(await find(".row", layer).first().locator('[data-metric="time"]').innerText()).toMatch(MEASURED);
-    await expect.poll(() => editor.lens("class ResNet(")).toMatch(/\| [\d.]+ m?s measured/);
+    await expect.poll(() => editor.lens("class ResNet(")).toMatch(/\| [\d.]+ m?s measured on CPU/);
     expect(fs.readFileSync(project.resnet, "utf8")).toBe(installed);
   });
 
@@ -60,6 +62,7 @@ export function profiling(world) {
 
     await editor.openAt(project.file("net.py"), "class Net");
     await expect.poll(() => find(".title").innerText()).toContain("Net");
+    await editor.showTab("Summary");
     await editor.panel.getByRole("button", { name: "Profile" }).click();
     await expect.poll(async () => (await find(".measurement").allInnerTexts()).join()).toMatch(/^Measured: /);
   });

@@ -36,8 +36,11 @@ export function scenarios(world) {
     const lens = () => editor.lens("class Sized");
     const comments = async () => (await editor.read("code")).filter((line) => line.startsWith("# floplens"));
     await editor.open(project.file("sized.py"));
-    await expect.poll(lens).toMatch(/400 params.*from fit\.py:4/);
-    await editor.clickLens("from fit.py", editor.tabs.filter({ hasText: "fit.py" }));
+    await expect.poll(lens).toMatch(/\(found\) \| 400 params/);
+    await editor.showPanel();
+    await editor.panel.getByTitle("fit.py:4").click();
+    await editor.tabs.filter({ hasText: "fit.py" }).waitFor();
+    await editor.command("View: Focus Active Editor Group");
     await expect.poll(() => editor.read("cursor")).toBe("model = Sized(width=40)");
 
     await editor.open(project.file("sized.py"));

@@ -13,6 +13,6 @@ export function trust(world) {
 
     await editor.trustWorkspace();
     await editor.open(project.file("net.py"));
-    await expect.poll(() => editor.lens("class Net")).toMatch(/Profile this module.*params/);
+    await expect.poll(() => editor.lens("class Net")).toMatch(/params.*▶ Profile/);
   });
 }

@@ -19,16 +19,19 @@ def _model(model: Model, depth: int | None, base: str | None) -> Iterator[str]:
         return
     facts = (*wording.totals(model, figures, base), *wording.remarks(model, figures, base))
     yield table(["Total", ""], [[name, code(value)] for name, value in facts], left=2)
+    layers = list(wording.layers(model, figures, depth))
     rows = [
         [
-            code(figures.trace.layers[row.layer].path) + repeats,
+            code(path) + repeats,
             code(description),
             *(cell.replace("~", r"\~") for cell in cells),
         ]
-        for row, _, description, repeats, cells in wording.layers(model, figures, depth)
+        for _, path, _, description, repeats, cells in layers
     ]
     first, *rest = (escaped(wording.printable(heading)) for heading in wording.headings(model))
     yield table([first, "Kind", *rest], rows, left=3)
+    if any(each.row.repeat > 1 for each in layers):
+        yield f"{wording.SUMS}."
     if model.result.stage:
         headings, *lines = wording.costliest_lines(figures, MOST_LINES, base)
         cells = [

@@ -49,7 +49,7 @@ def _layers(model: Model, figures: Figures) -> Element:
             row.cost.flops / total,
             row.depth,
         )
-        for row, name, description, repeats, cells in wording.layers(model, figures, DEEPEST)
+        for row, _, name, description, repeats, cells in wording.layers(model, figures, DEEPEST)
     ]
     return _table(wording.headings(model), rows)
 
@@ -72,7 +72,7 @@ def _lines(model: Model, figures: Figures, base: str | None) -> Element:
         for cost, line in sorted(costs, key=lambda pair: -pair[0].flops)[:MOST_LINES]
         if cost.flops
     ]
-    return _table(["Line", "Output", "Runs", "Own FLOPs", "Share", f"On {model.target.label}"], rows)
+    return _table(["Line", "Output", "Runs", "Own FLOPs", "% FLOPs", f"On {model.target.label}"], rows)
 
 
 def _memory(figures: Figures) -> Element:
@@ -103,7 +103,7 @@ def _model(model: Model, base: str | None) -> Iterator[Element]:
     yield from (_tag("h2", "Memory over the step ", peak), _memory(figures))
     yield from (_tag("h2", "Costliest lines"), _lines(model, figures, base))
     yield from (
-        _tag("h2", "Layers ", _tag("small", "a row marked ×n is one of n alike")),
+        _tag("h2", "Layers ", _tag("small", wording.SUMS)),
         _layers(model, figures),
     )
 

@@ -43,14 +43,16 @@ class _Layers:
         for heading in (first, rest[0]):
             table.add_column(heading, overflow="fold")
         for heading in compress(rest[1:], shown[1:]):
-            table.add_column(plain(heading), justify="right", no_wrap=True)
-        for row, name, description, repeats, cells in wording.layers(self.model, figures, self.depth):
+            table.add_column(
+                plain(heading.replace("Measured on ", "Measured on\n")), justify="right", no_wrap=True
+            )
+        for row, _, name, description, repeats, cells in wording.layers(self.model, figures, self.depth):
             label = plain("  " * max(row.depth - 1, 0) + name)
             label.append_text(plain(" " * bool(row.depth) + description, "dim" if row.depth else "bold"))
             label.append(repeats, "cyan")
             is_leaf = not figures.trace.layers[row.layer].children
-            costly = is_leaf and row.cost.flops * row.repeat >= EMPHASISED_SHARE * figures.total.flops > 0
-            styles = ("bold yellow" if costly and heading == "Share" else "" for heading in rest)
+            costly = is_leaf and row.cost.flops >= EMPHASISED_SHARE * figures.total.flops > 0
+            styles = ("bold yellow" if costly and heading == "% FLOPs" else "" for heading in rest)
             table.add_row(label, *compress(map(Text, cells, styles), shown))
         yield table
 

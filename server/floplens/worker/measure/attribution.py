@@ -228,9 +228,10 @@ def _credited(called: Sequence[str], parents: dict[str, list[str]]) -> set[str]:
 
 def divide(
     total_s: float, runs: Sequence[Stretches], parents: dict[str, list[str]], includes_waits: bool
-) -> tuple[dict[str, float], dict[Line, float]]:
+) -> tuple[dict[str, float], dict[Line, float], dict[Line, float]]:
     """Shares `total_s` out by each stack's median, so that children add up to their parent.
 
+    The last of the three has each line's time without that of the lines beneath it.
     Times of kernels alone are never stretched: what they leave of the total belongs to the root.
     """
     stacks = dict.fromkeys(stack for run in runs for stack in run)
@@ -240,7 +241,9 @@ def divide(
     scale = total_s / (sum(medians.values()) or 1.0)
     layers: Counter[str] = Counter()
     lines: Counter[Line] = Counter()
+    own: Counter[Line] = Counter()
     for stack, seconds in medians.items():
         layers.update(dict.fromkeys(_credited(stack.layers, parents), seconds * scale))
         lines.update(dict.fromkeys(stack.lines, seconds * scale))
-    return dict(layers), dict(lines)
+        own.update(dict.fromkeys(stack.lines[-1:], seconds * scale))
+    return dict(layers), dict(lines), dict(own)

@@ -114,10 +114,11 @@ class Benchmark:
 
         *_, times = timing.series(run, self._clock, timing.PARTS, lambda _: True)
         parents, includes_waits = attribution.parents_in(model), self._backend.stopwatch().includes_waits
-        layers, lines = attribution.divide(self._found.total_s, runs, parents, includes_waits)
+        layers, lines, own = attribution.divide(self._found.total_s, runs, parents, includes_waits)
         self._found = self._found._replace(
             layers=layers,
             lines=[(*line, seconds) for line, seconds in lines.items()],
+            own_lines=[(*line, seconds) for line, seconds in own.items()],
             watched_s=statistics.median(times),
         )
 

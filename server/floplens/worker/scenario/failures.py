@@ -2,11 +2,11 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from floplens.protocol.results import Failure, Related, Repair
-from floplens.protocol.trace import Trace
+from floplens.protocol.trace import Call, Trace
 from floplens.render import units
 from floplens.worker.tracing.assumptions import EndlessLoop
 from floplens.worker.tracing.failed_calls import FailedCall, Operand, failed_calls
@@ -77,10 +77,41 @@ def _blame(error: BaseException, is_users: Callable[[str], bool]) -> list[tuple[
     return found or (_blame(error.__cause__, is_users) if error.__cause__ else [])
 
 
-def _origin(trace: Trace, operand: Operand) -> Related | None:
-    site = trace.rows.site[operand.row] if 0 <= operand.row < len(trace.rows.site) else -1
-    line = trace.line_of(site)
-    return line and Related(*line, f"{units.shape(operand.shape)} comes from here")
+def _steps_until(trace: Trace, last: int) -> list[Call]:
+    """The calls that an `nn.Sequential` has made up to this one, those of nested ones included."""
+
+    def chain(call: Call) -> int | None:
+        found = None
+        while call.parent >= 0 and trace.layers[trace.calls[call.parent].layer].builtin == "Sequential":
+            found, call = call.parent, trace.calls[call.parent]
+        return found
+
+    if not 0 <= last < len(trace.calls) or (own := chain(trace.calls[last])) is None:
+        return []
+    calls = trace.calls[own + 1 : last + 1]
+    return [call for call in calls if chain(call) == own and trace.layers[call.layer].builtin != "Sequential"]
+
+
+def _origin(trace: Trace, operand: Operand, failed_layer: int, axis: int | None) -> Related | None:
+    """The layers of an `nn.Sequential` all run on one line, so there it is the one that set the size."""
+
+    def size(shapes: Sequence[Sequence[int]]) -> object:
+        shape = tuple(shapes[0]) if shapes else ()
+        return shape if axis is None else (len(shape), shape[axis:][:1])
+
+    shape, is_made = units.shape(operand.shape), 0 <= operand.row < len(trace.rows.site)
+    failed = max((at for at, call in enumerate(trace.calls) if call.layer == failed_layer), default=-1)
+    steps = _steps_until(trace, failed)[:-1]
+    for call in reversed(steps or _steps_until(trace, trace.rows.call[operand.row] if is_made else -1)):
+        layer = trace.layers[call.layer]
+        if size(call.outputs) != size([operand.shape]) or not layer.made_at:
+            break
+        if size(call.inputs) != size(call.outputs):
+            (file, line), name = layer.made_at[0], f"{layer.path} ({layer.description})"
+            change = " into ".join(units.shapes(side, 1) for side in (call.inputs, call.outputs))
+            return Related(trace.files[file], line, f"{shape} comes from {name}, which turns {change}")
+    place = trace.line_of(trace.rows.site[operand.row] if is_made else -1)
+    return place and Related(*place, f"{shape} comes from here")
 
 
 def describe(error: BaseException, trace: Trace | None, is_users: Callable[[str], bool]) -> Failure:
@@ -97,7 +128,8 @@ def describe(error: BaseException, trace: Trace | None, is_users: Callable[[str]
         leaf = not layer.children or layer.type == "MultiheadAttention"
         name = f"{layer.path} ({layer.description})" if layer.path else layer.description
         given = [operand for operand in call.operands if not operand.weight] or call.operands
-        related += [_origin(trace, operand) for operand in given[:3]]
+        axes = {wrong.operand: wrong.axis} if wrong else {}
+        related += [_origin(trace, operand, number, axes.get(operand)) for operand in given[:3]]
         if wrong is not None:
             subject = name if leaf else call.name
             got = f"{wrong.got} in {units.shape(wrong.operand.shape)}"
