@@ -12,6 +12,7 @@ import time
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
 CAPABILITIES = {
     "textDocument": {"codeLens": {}, "inlayHint": {}, "hover": {"contentFormat": ["markdown"]}},
+    "notebookDocument": {"synchronization": {}},
     "workspace": {"codeLens": {"refreshSupport": True}, "inlayHint": {"refreshSupport": True}},
 }
 

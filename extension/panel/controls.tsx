@@ -45,7 +45,8 @@ export function Link({
   );
 }
 
-function fileOf({ uri }: FileLine): string {
+function fileOf({ uri, cell }: FileLine): string {
+  if (cell) return `cell ${cell}`;
   return decodeURIComponent(uri.replace(/[?#].*/, "").replace(/.*\//, ""));
 }
 

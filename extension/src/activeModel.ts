@@ -9,6 +9,7 @@ import {
   window,
   workspace,
 } from "vscode";
+import { fileOf } from "./notebooks";
 import { messageOf } from "./plainText";
 import type { FileLine, ModelRef, View } from "./protocol";
 import { isPython, type Servers } from "./servers";
@@ -80,14 +81,10 @@ export class ActiveModel implements Disposable {
       window.onDidChangeTextEditorSelection(({ textEditor }) => {
         if (textEditor === window.activeTextEditor) this.follow(textEditor);
       }),
-      workspace.onDidCloseTextDocument(({ uri }) => {
-        if (uri.toString() !== this.ref?.uri) return;
-        this.ref = this.cursor = this.revealed = undefined;
-        this.follow(window.activeTextEditor);
-        void this.refresh();
-      }),
+      workspace.onDidCloseTextDocument(({ uri }) => this.forget(uri)),
+      workspace.onDidCloseNotebookDocument(({ uri }) => this.forget(uri)),
       servers.onDidChangeFigures((uri) => {
-        if (!uri || canonical(uri) === this.ref?.uri) this.refreshSoon();
+        if (!uri || this.isAbout(uri)) this.refreshSoon();
       }),
     ];
     this.follow(window.activeTextEditor);
@@ -142,6 +139,17 @@ export class ActiveModel implements Disposable {
     return this.loading;
   }
 
+  private isAbout(uri: string): boolean {
+    return !!this.ref && fileOf(uri) === fileOf(this.ref.uri);
+  }
+
+  private forget(closed: Uri): void {
+    if (closed.toString() !== this.ref?.uri) return;
+    this.ref = this.cursor = this.revealed = undefined;
+    this.follow(window.activeTextEditor);
+    void this.refresh();
+  }
+
   private refreshSoon(): void {
     this.timer ??= setTimeout(() => {
       this.timer = undefined;
@@ -156,7 +164,7 @@ export class ActiveModel implements Disposable {
         this.log.warn(`Could not get the model's figures: ${messageOf(error)}`);
         return null;
       });
-      if (view && canonical(view.uri) !== this.ref?.uri && this.isOutdated) continue;
+      if (view && !this.isAbout(view.uri) && this.isOutdated) continue;
       this.view = view ? withCanonicalUris(view) : null;
       this.changed.fire();
     }
@@ -181,11 +189,11 @@ export class ActiveModel implements Disposable {
     this.cursorMoved.fire(cursor);
 
     const { view, ref } = this;
-    if (cursor.uri !== ref?.uri) void this.show(cursor);
+    if (!ref || !this.isAbout(cursor.uri)) void this.show(cursor);
     else if (view && runsThrough(view, cursor)) this.ref = { ...cursor, name: view.name };
     else if (
       view &&
-      previous?.uri === cursor.uri &&
+      previous?.uri === view.uri &&
       modelAbove(view, cursor.line) === modelAbove(view, previous.line)
     )
       this.ref = { ...ref, line: cursor.line };

@@ -4,6 +4,7 @@ import { createInterface } from "node:readline";
 import type { Readable } from "node:stream";
 import { type LogOutputChannel, Uri, type WorkspaceFolder } from "vscode";
 import { CloseAction, ErrorAction, LanguageClient, RevealOutputChannelOn } from "vscode-languageclient/node";
+import { NOTEBOOK_TYPE } from "./notebooks";
 import { serverSettings } from "./settings";
 
 export const SCHEMES = ["file", "untitled"];
@@ -26,7 +27,10 @@ export class Client extends LanguageClient {
     // A document selector cannot say "outside every folder" or "not in a nested folder", so every client
     // selects all Python files and drops the messages about those of another.
     const isOurs = (params: unknown) => {
-      const uri = (params as { textDocument?: { uri: string } } | undefined)?.textDocument?.uri;
+      const about = params as
+        | Partial<Record<"textDocument" | "notebookDocument", { uri: string }>>
+        | undefined;
+      const uri = (about?.textDocument ?? about?.notebookDocument)?.uri;
       return uri === undefined || owns(Uri.parse(uri));
     };
     super(
@@ -38,7 +42,10 @@ export class Client extends LanguageClient {
         options: { cwd: folder?.uri.fsPath ?? bundled },
       },
       {
-        documentSelector: SCHEMES.map((scheme) => ({ scheme, language: "python" })),
+        documentSelector: [
+          ...SCHEMES.map((scheme) => ({ scheme, language: "python" })),
+          { notebook: NOTEBOOK_TYPE, language: "python" },
+        ],
         workspaceFolder: folder,
         initializationOptions: () => serverSettings(folder?.uri),
         initializationFailedHandler: () => false,

@@ -6,6 +6,7 @@ import { exportModel } from "./export";
 import { report } from "./failures";
 import type { FolderServer, Host } from "./folderServer";
 import { chooseInterpreter } from "./interpreterPicker";
+import { fileOf } from "./notebooks";
 import type { Panel } from "./panel";
 import { withoutLinks } from "./plainText";
 import { withProgress } from "./progress";
@@ -59,7 +60,7 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
   const dryRun = (asksAgain: boolean) =>
     onModel(async (server, ref) => {
       // The panel names one of its stages, in whichever of the run's files is open.
-      const uri = (ref.name && model.view?.run?.script) || ref.uri;
+      const uri = (ref.name && model.view?.run?.script) || fileOf(ref.uri);
       if (await dryRuns.run(server, uri, asksAgain))
         await Promise.all([model.show({ uri: ref.uri }), panel.reveal()]);
     });
@@ -72,7 +73,7 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
     profile: onModel(async (server, ref) => {
       const [view] = await Promise.all([model.show(ref), panel.reveal()]);
       const name = ref.name ?? (view?.run ? undefined : view?.name);
-      const key = `${Uri.parse(ref.uri)} ${name}`;
+      const key = `${fileOf(ref.uri)} ${name}`;
       if (profiling.has(key)) return;
       profiling.add(key);
       const outcome = await withProgress(servers, ref.uri, `Profiling ${name ?? "the model"}`, (token) =>
@@ -105,7 +106,7 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
       await editScenario(server, ref.uri, name);
     }),
     export: onModel(async (server, ref) => {
-      const shown = model.view?.uri === ref.uri ? model.view : null;
+      const shown = model.view?.uri === fileOf(ref.uri) ? model.view : null;
       const name = ref.name ?? (shown ?? (await model.show(ref)))?.name;
       await exportModel(server, { ...ref, name });
     }),

@@ -2,6 +2,7 @@
 import path from "node:path";
 import { Uri, window } from "vscode";
 import type { FolderServer } from "./folderServer";
+import { fileOf } from "./notebooks";
 import type { ModelRef } from "./protocol";
 
 const FORMATS = [
@@ -20,7 +21,7 @@ const FORMATS = [
 export async function exportModel(server: FolderServer, ref: ModelRef): Promise<void> {
   const format = await window.showQuickPick(FORMATS, { title: "Export the figures as" });
   if (!format) return;
-  const source = Uri.parse(ref.uri);
+  const source = Uri.parse(fileOf(ref.uri));
   const name = `${ref.name ?? path.parse(source.path).name}.floplens.${format.ending}`;
   const target = await window.showSaveDialog({
     defaultUri: source.scheme === "file" ? Uri.joinPath(source, "..", name) : undefined,

@@ -51,6 +51,8 @@ export class FolderServer {
 
   constructor(
     readonly folder: WorkspaceFolder | undefined,
+    /** The interpreter of the notebooks that it is for. */
+    readonly kernel: string | undefined,
     private readonly host: Host,
     private readonly listener: Listener,
   ) {
@@ -120,6 +122,7 @@ export class FolderServer {
   }
 
   private async choice(): Promise<string> {
+    if (this.kernel) return this.kernel;
     const setting = expand(readSetting("interpreter", this.folder?.uri), this.folder?.uri.fsPath);
     return setting || ((await this.host.python.selected(this.folder?.uri)) ?? "");
   }

@@ -1,5 +1,6 @@
 /** Shows a request's progress, with a button that cancels it. */
-import { type CancellationToken, ProgressLocation, Uri, window } from "vscode";
+import { type CancellationToken, ProgressLocation, window } from "vscode";
+import { fileOf } from "./notebooks";
 import { withoutLinks } from "./plainText";
 import type { Servers } from "./servers";
 
@@ -14,7 +15,7 @@ export async function withProgress<T>(
   return window.withProgress(options, async (progress, token) => {
     let done = 0;
     const subscription = servers.onProgress(({ uri, message, fraction }) => {
-      if (Uri.parse(uri).toString() !== Uri.parse(about).toString()) return;
+      if (fileOf(uri) !== fileOf(about)) return;
       const step = Math.max(0, (fraction ?? 0) - done);
       done += step;
       // Without an increment the bar keeps moving, which suits the wait for the first result.

@@ -15,6 +15,8 @@ export type Yardstick = "flops" | "forecast_s" | "measured_s";
 export interface FileLine {
   uri: string;
   line: number;
+  /** Of a notebook, counted from 1. */
+  cell?: number;
 }
 
 export interface Cost {
@@ -253,6 +255,7 @@ export interface Choice {
 
 /** Whole lines, to put at `line`. */
 export interface Comment {
+  uri: string;
   line: number;
   /** How many lines they take the place of. */
   replaces: number;

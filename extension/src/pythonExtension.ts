@@ -31,12 +31,23 @@ export class PythonExtension implements Disposable {
   }
 
   async selected(folder: Uri | undefined): Promise<string | undefined> {
-    this.sources ??= Promise.all([this.tolerate(this.environments()), this.tolerate(this.python())]);
-    for (const ask of await this.sources) {
+    for (const ask of await this.connected()) {
       const path = ask && (await this.tolerate(ask(folder)));
       if (path) return path;
     }
     return undefined;
+  }
+
+  /** If it is not the folder's. The Python extension has it from the Jupyter extension, which starts no kernel for that. */
+  async ofKernel(notebook: Uri, folder: Uri | undefined): Promise<string | undefined> {
+    const [, ask] = await this.connected();
+    const [own, usual] = (ask && (await this.tolerate(Promise.all([ask(notebook), ask(folder)])))) ?? [];
+    return own === usual ? undefined : own;
+  }
+
+  private connected(): Promise<(Ask | undefined)[]> {
+    this.sources ??= Promise.all([this.tolerate(this.environments()), this.tolerate(this.python())]);
+    return this.sources;
   }
 
   private async environments(): Promise<Ask | undefined> {

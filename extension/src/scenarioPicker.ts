@@ -39,7 +39,7 @@ export async function editScenario(server: FolderServer, uri: string, name: stri
       detail: withoutIcons(comment.text.trim()),
       // The file may have been counted anew while the list was open.
       act: async () =>
-        writeComment(uri, ((await server.request("floplens/scenarios", { uri, name })) ?? scenarios).comment),
+        writeComment(((await server.request("floplens/scenarios", { uri, name })) ?? scenarios).comment),
     },
     {
       label: "$(search) Search again",
@@ -99,7 +99,7 @@ function ask(
   }).finally(() => box.dispose());
 }
 
-async function writeComment(uri: string, { line, replaces, text }: Scenarios["comment"]): Promise<void> {
+async function writeComment({ uri, line, replaces, text }: Scenarios["comment"]): Promise<void> {
   const start = new Position(line, 0);
   const editor = await window.showTextDocument(Uri.parse(uri), { selection: new Range(start, start) });
   if (!(await editor.edit((edit) => edit.replace(new Range(line, 0, line + replaces, 0), text))))

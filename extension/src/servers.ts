@@ -1,9 +1,12 @@
-/** Gives each Python file to exactly one folder's server, and starts that server when it is first needed. */
+/**
+ * Gives each Python file to exactly one folder's server, and starts that server when it is first needed.
+ * A notebook whose kernel has another interpreter than its folder goes to a server with that one.
+ */
 import {
   type Disposable,
   EventEmitter,
   type TextDocument,
-  type Uri,
+  Uri,
   type WorkspaceFolder,
   window,
   workspace,
@@ -11,6 +14,7 @@ import {
 import { FileChangeType, type FileEvent } from "vscode-languageclient/node";
 import { SCHEMES } from "./client";
 import { FolderServer, type Host, type Listener } from "./folderServer";
+import { fileOf, NOTEBOOK_TYPE, notebookOf } from "./notebooks";
 import type { Progress } from "./protocol";
 import { readSetting } from "./settings";
 
@@ -19,16 +23,19 @@ const WATCHED = "**/{*.py,*.md,*.json,*.yaml,*.yml,pyproject.toml,.git/logs/HEAD
 const FILE_EVENT_BATCH_MS = 200;
 
 export function isPython(document: TextDocument): boolean {
-  return document.languageId === "python" && SCHEMES.includes(document.uri.scheme);
-}
-
-export function mentionsTorch(document: TextDocument): boolean {
-  return /\b(?:import|from)\s+(?:torch|transformers|diffusers|lightning|pytorch_lightning|trl)|\btorch\.\w/.test(
-    document.getText(),
+  return (
+    document.languageId === "python" && (SCHEMES.includes(document.uri.scheme) || !!notebookOf(document.uri))
   );
 }
 
-const keyOf = (folder: WorkspaceFolder | undefined) => folder?.uri.toString() ?? "";
+export function mentionsTorch(document: TextDocument): boolean {
+  const cells = notebookOf(document.uri)?.getCells() ?? [{ document }];
+  return /\b(?:import|from)\s+(?:torch|transformers|diffusers|lightning|pytorch_lightning|trl)|\btorch\.\w/.test(
+    cells.map((cell) => cell.document.getText()).join("\n"),
+  );
+}
+
+const keyOf = (folder: WorkspaceFolder | undefined, kernel = "") => `${folder?.uri ?? ""} ${kernel}`;
 
 export class Servers {
   private readonly status = new EventEmitter<void>();
@@ -41,12 +48,14 @@ export class Servers {
   private readonly byFolder = new Map<string, FolderServer>();
   /** A file outside every folder stays with the folder from which the user reached it. */
   private readonly adopted = new Map<string, WorkspaceFolder | undefined>();
+  /** By notebook, the interpreter of its kernel, unless that is its folder's. */
+  private readonly kernels = new Map<string, string | undefined>();
   private lastFolder: WorkspaceFolder | undefined;
   private fileEvents: FileEvent[] = [];
   private readonly subscriptions: Disposable[];
 
   private readonly listener: Listener = {
-    owns: (server, uri) => keyOf(this.folderOf(uri)) === keyOf(server.folder),
+    owns: (server, uri) => this.keyFor(uri) === keyOf(server.folder, server.kernel),
     statusChanged: () => this.status.fire(),
     figuresChanged: (uri) => this.figures.fire(uri),
     progressed: (progress) => this.progress.fire(progress),
@@ -76,6 +85,8 @@ export class Servers {
         this.serveVisible();
       }),
       host.python.onDidChange(reconsider),
+      host.python.onDidChange(() => this.followKernels()),
+      workspace.onDidOpenNotebookDocument(() => this.followKernels()),
       // The user may be back from installing torch in a terminal.
       window.onDidChangeWindowState(({ focused }) => {
         if (focused && !wasFocused) void reconsider();
@@ -83,17 +94,19 @@ export class Servers {
       }),
     ];
     this.serveVisible();
+    void this.followKernels();
   }
 
   /** The file's server, if it has been started. */
   existing(uri: Uri | undefined): FolderServer | undefined {
-    return this.byFolder.get(keyOf(this.folderOf(uri)));
+    return this.byFolder.get(this.keyFor(uri));
   }
 
   serve(uri: Uri | undefined): FolderServer {
-    const folder = this.folderOf(uri);
-    const server = this.existing(uri) ?? new FolderServer(folder, this.host, this.listener);
-    this.byFolder.set(keyOf(folder), server);
+    const server =
+      this.existing(uri) ??
+      new FolderServer(this.folderOf(uri), this.kernelOf(uri), this.host, this.listener);
+    this.byFolder.set(this.keyFor(uri), server);
     return server;
   }
 
@@ -111,7 +124,26 @@ export class Servers {
     await this.each((server) => server.dispose());
   }
 
-  private folderOf(uri: Uri | undefined): WorkspaceFolder | undefined {
+  private kernelOf(uri: Uri | undefined): string | undefined {
+    return uri && this.kernels.get(fileOf(uri));
+  }
+
+  private keyFor(uri: Uri | undefined): string {
+    return keyOf(this.folderOf(uri), this.kernelOf(uri));
+  }
+
+  private async followKernels(): Promise<void> {
+    let hasChanged = false;
+    for (const { uri } of workspace.notebookDocuments.filter((each) => each.notebookType === NOTEBOOK_TYPE)) {
+      const kernel = await this.host.python.ofKernel(uri, this.scopeOf(uri));
+      hasChanged ||= kernel !== this.kernelOf(uri);
+      this.kernels.set(fileOf(uri), kernel);
+    }
+    if (hasChanged) await this.reassign();
+  }
+
+  private folderOf(shown: Uri | undefined): WorkspaceFolder | undefined {
+    const uri = shown && Uri.parse(fileOf(shown));
     const fallback = this.lastFolder ?? workspace.workspaceFolders?.[0];
     if (!uri) return fallback;
     const folder = workspace.getWorkspaceFolder(uri);

@@ -7,6 +7,7 @@ import { dryRuns } from "./journeys/dryRuns.mjs";
 import { editing } from "./journeys/editing.mjs";
 import { interpreters } from "./journeys/interpreters.mjs";
 import { laptop } from "./journeys/laptop.mjs";
+import { notebooks } from "./journeys/notebooks.mjs";
 import { panel } from "./journeys/panel.mjs";
 import { profiling } from "./journeys/profiling.mjs";
 import { scenarios } from "./journeys/scenarios.mjs";
@@ -54,7 +55,17 @@ describe.skipIf(isSkipped)("VS Code", () => {
   });
 
   describe("trust", () => trust(world));
-  for (const journeys of [editing, changes, scenarios, panel, laptop, profiling, dryRuns, interpreters])
+  for (const journeys of [
+    editing,
+    changes,
+    scenarios,
+    panel,
+    laptop,
+    profiling,
+    dryRuns,
+    notebooks,
+    interpreters,
+  ])
     describe(journeys.name, () => {
       // So that any group can be run by itself.
       beforeAll(() => world.editor.trustWorkspace());

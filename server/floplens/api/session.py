@@ -40,7 +40,9 @@ def locate(source: str) -> str:
         raise OSError(f"{source} is a folder; name one of its .py files")
     if os.path.isfile(source):
         return text.canonical(source)
-    is_name = all(part.isidentifier() for part in source.split(".")) and not source.endswith(".py")
+    is_name = all(part.isidentifier() for part in source.split(".")) and not source.endswith(
+        (".py", ".ipynb")
+    )
     path = project.find_module(source, [os.curdir, *sys.path]) if is_name else None
     if path is None:
         raise OSError(f"there is no {'module' if is_name else 'file'} {source}")
@@ -124,7 +126,7 @@ class Session:
         network_gbps: float | None = None,
         graph_breaks: bool = False,
     ) -> Report:
-        """The figures of the models in a `.py` file or an importable module.
+        """The figures of the models in a `.py` file, a notebook or an importable module.
 
         What is left as None comes from the project's `[tool.floplens]`, or has its default. A failure in
         the user's code is part of the report; a wrong argument or setting raises ValueError.

@@ -53,12 +53,12 @@ def _by_name(before: Sequence[Side], after: Sequence[Side]) -> list[Comparison]:
 def _of_source(
     session: Session, source: str, before: str, after: str | None, options: Mapping[str, Any]
 ) -> list[Comparison]:
-    path = text.canonical(source) if after and source.endswith(".py") else locate(source)
+    path = text.canonical(source) if after and source.endswith((".py", ".ipynb")) else locate(source)
     folder, pool = snapshots.reach(project.home_of(path)), session._pool
     saved = _saved(before) if _is_report(before) else None
     commit = None if saved is not None else git.commit(path, before)
     later = None if after is None else git.commit(path, after)
-    now = later and snapshots.of_commit(later, folder, pool.scratch())
+    now = later and snapshots.of_commit(later, folder, pool.scratch(), path)
     counted = path if now is None else now.path_of(path)
     if counted is None:
         raise ValueError(f"there is no file {source} in {after}")
@@ -71,7 +71,10 @@ def _of_source(
         return _by_name(saved or (), [side_of(model) for _, model in asked])
     if not any(model.ok for _, model in asked):
         return [Comparison(None, side_of(model)) for _, model in asked]
-    old, today = snapshots.of_commit(commit, folder, pool.scratch()), outline(counted, text.read(counted), {})
+    old, today = (
+        snapshots.of_commit(commit, folder, pool.scratch(), path),
+        outline(counted, text.read(counted), {}),
+    )
     changed = {
         file: (old.path_of(file) or "", (now.path_of(file) or "") if now else file)
         for file in commit.changed_since(later)
@@ -106,7 +109,7 @@ def _of_run(
         folder = here
         if revision is not None:
             commit = git.commit(path, revision)
-            copy = snapshots.of_commit(commit, commit.top, session._pool.scratch())
+            copy = snapshots.of_commit(commit, commit.top, session._pool.scratch(), path)
             folder = copy.path_of(here) or ""
             try:
                 is_there = bool(folder) and project.is_within(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from floplens.compare.git import Commit
-from floplens.source import project
+from floplens.source import notebooks, project
 from floplens.source.listing import CONFIGURATION, project_files
 from floplens.source.project import Home
 from floplens.source.text import canonical
@@ -73,14 +73,15 @@ def _check_size(folder: str, sizes: list[int]) -> None:
         )
 
 
-def of_commit(commit: Commit, folder: str, scratch: str) -> Snapshot:
-    """Raises ValueError."""
+def of_commit(commit: Commit, folder: str, scratch: str, source: str = "") -> Snapshot:
+    """`source` is copied whatever its kind and size, as a notebook must be. Raises ValueError."""
     folder = folder if project.is_within(folder, commit.top) else commit.top
     changed = {os.path.relpath(path, commit.top).replace(os.sep, "/") for path in commit.changed_since()}
     files = [
         (name, blob, size)
         for name, blob, size in commit.files(folder)
-        if (name.lower().endswith(COPIED) or name in changed) and size <= MAX_FILE_BYTES
+        if ((name.lower().endswith(COPIED) or name in changed) and size <= MAX_FILE_BYTES)
+        or os.path.normpath(os.path.join(commit.top, name)) == source
     ]
     _check_size(folder, [size for _, _, size in files])
     contents = commit.contents([blob for _, blob, _ in files])
@@ -94,7 +95,9 @@ def of_present(folder: str, buffers: Mapping[str, str], read: Iterable[str], scr
     sizes = {path: size for path, size in sizes.items() if size <= MAX_FILE_BYTES}
     _check_size(folder, list(sizes.values()))
     contents = {path: Path(path).read_bytes() for path in sizes}
-    contents |= {path: text.encode(errors="replace") for path, text in buffers.items()}
+    for path, source in buffers.items():
+        is_notebook = notebooks.is_notebook(path)
+        contents[path] = notebooks.file_of(source) if is_notebook else source.encode(errors="replace")
     return Snapshot(
         folder, scratch, ((os.path.relpath(path, folder), data) for path, data in contents.items())
     )

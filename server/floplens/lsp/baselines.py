@@ -16,6 +16,7 @@ from floplens.lsp.scheduler import LONGEST_PAUSE_S, Scheduler
 from floplens.pool.counts import Cancelled
 from floplens.pool.workers import Unusable
 from floplens.source import project
+from floplens.source.notebooks import is_notebook
 
 PINNED = "the pinned baseline"
 MOST_SNAPSHOTS = 3
@@ -31,7 +32,7 @@ class Baselines:
         self._scheduler, self._on_change, self._on_problem = scheduler, on_change, on_problem
         self._waiting: dict[str, None] = {}
         self._task: asyncio.Task[None] | None = None
-        self._snapshots: dict[tuple[git.Commit, str], Snapshot | str] = {}
+        self._snapshots: dict[tuple[git.Commit, str, str], Snapshot | str] = {}
         """Or why it cannot be made."""
         self._pins: list[Snapshot] = []
         self._earlier: dict[Snapshot, Earlier] = {}
@@ -53,6 +54,7 @@ class Baselines:
         old, documents = self._pin_of(document), self._scheduler.documents
         if pinned and document.outline is not None:
             folder, buffers = snapshots.reach(document.outline.home), self._scheduler.buffers(document)
+            buffers |= {each.path: each.text for each in documents.values() if is_notebook(each.path)}
             read = [path for other in documents.values() for path in other.reads.files]
             scratch = self._scheduler.pool.scratch()
             self._pins.append(await asyncio.to_thread(snapshots.of_present, folder, buffers, read, scratch))
@@ -100,7 +102,7 @@ class Baselines:
             return None
         if commit is None:
             return None
-        key = commit, snapshots.reach(document.outline.home)
+        key = commit, snapshots.reach(document.outline.home), document.path * is_notebook(document.path)
         if key not in self._snapshots:
             if len(self._snapshots) >= MOST_SNAPSHOTS:
                 old = self._snapshots.pop(next(iter(self._snapshots)))
@@ -108,7 +110,7 @@ class Baselines:
                     self._forget(old)
             try:
                 scratch = self._scheduler.pool.scratch()
-                self._snapshots[key] = await asyncio.to_thread(snapshots.of_commit, *key, scratch)
+                self._snapshots[key] = await asyncio.to_thread(snapshots.of_commit, *key[:2], scratch, key[2])
             except (OSError, ValueError) as error:
                 self._snapshots[key] = str(error)
         if isinstance(snapshot := self._snapshots[key], str):

@@ -14,12 +14,14 @@ from floplens.compare.baseline import Baseline
 from floplens.config.settings import Settings
 from floplens.hardware.device import Device
 from floplens.lsp import linemap
+from floplens.lsp.cells import Cells, Message
 from floplens.lsp.choices import Choices
 from floplens.pool.counts import Count
+from floplens.protocol import editor
 from floplens.protocol.graph_breaks import Explanations
 from floplens.protocol.reads import Reads
 from floplens.protocol.results import Result
-from floplens.source import shapes
+from floplens.source import notebooks, shapes
 from floplens.source import text as texts
 from floplens.source.classes import Definition
 from floplens.source.outline import Outline, outline
@@ -97,6 +99,8 @@ class Document:
     choices: Choices
     open_files: Mapping[str, "Document"]
     dry_run: ShownRun
+    cells: Cells | None = None
+    """Of a notebook, whose text is the script that they make."""
     text: str = ""
     outline: Outline | None = None
     """Of the last text that parsed."""
@@ -124,6 +128,8 @@ class Document:
     baseline_problem: str | None = None
     failing_before: set[str] | None = None
     """During a burst of typing, the anchors of the models that failed before it."""
+    marked: Sequence[str] = ()
+    """The URIs that have its diagnostics."""
     reopening: "asyncio.Future[None] | None" = None
     """Looks for its figures on disk. Its first count waits for that."""
     _meaning: object = None
@@ -131,6 +137,8 @@ class Document:
     def update(self, text: str, buffers: texts.Buffers) -> bool:
         """Takes new text. Returns whether its code or a scenario has changed."""
         self.text = texts.normalise(text)
+        if "%%" in self.text:
+            self.text = notebooks.runnable(self.text, tuple(cls.name for cls in self.classes))
         self.compare_with_disk()
         try:
             if len(self.text) > texts.MAX_SOURCE_BYTES:
@@ -139,7 +147,12 @@ class Document:
             comments = self.outline.comments
             scenarios = [(owner, scenario._replace(line=0)) for owner, scenario in comments.scenarios]
             tree = texts.parse(self.text, self.path)
-            meaning = ast.dump(tree), scenarios, comments.off, shapes.comments_in(tree, self.text)
+            skipped = [
+                each.message
+                for each in notebooks.skipped(self.text)
+                if each.is_needed or each.may_hide_memory
+            ]
+            meaning = ast.dump(tree), scenarios, comments.off, shapes.comments_in(tree, self.text), skipped
         except (SyntaxError, RecursionError):
             self.broken = True
             return False
@@ -148,6 +161,24 @@ class Document:
         self.factory_entries = {name: e for name, e in self.factory_entries.items() if name in factories}
         changed, self._meaning, self.broken = meaning != self._meaning, meaning, False
         return changed
+
+    def place(self, line: int) -> tuple[str, int]:
+        """Where the editor has that line of its text, with lines counted from 0."""
+        return self.cells.place(line) if self.cells else (self.uri, line)
+
+    def file_line(self, line: int) -> editor.FileLine:
+        uri, at = self.place(line)
+        if self.cells is None or uri == self.uri:
+            return {"uri": uri, "line": at}
+        return {"uri": uri, "line": at, "cell": self.cells.uris.index(uri) + 1}
+
+    def lines_in(self, uri: str) -> range:
+        """Those of its text that the editor shows under that URI, counted from 0."""
+        is_cell = self.cells is not None and uri != self.uri
+        return self.cells.lines(uri) if self.cells and is_cell else range(self.text.count("\n") + 1)
+
+    def for_editor(self, message: Message) -> Message:
+        return self.cells.for_editor(message) if self.cells else message
 
     def compare_with_disk(self) -> None:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from floplens.lsp.document import Document, Explained
-from floplens.lsp.requests import Requests
+from floplens.lsp.requests import Requests, line_of
 from floplens.pool.counts import Cancelled
 from floplens.pool.graph_breaks import Explainer
 from floplens.pool.workers import Unusable
@@ -66,11 +66,13 @@ class GraphBreaks:
         return found._replace(is_stale=lambda: document.revision != revision)
 
     async def find(self, params: Any) -> editor.GraphBreaks:
-        document, line = self._workspace.get(params.uri), getattr(params, "line", None)
+        document = self._workspace.get(params.uri)
         try:
             if document is None or document.broken:
                 raise ValueError("The file has a syntax error, or FlopLens is switched off for it")
-            explained = await self._explain(document, getattr(params, "name", None), line and line + 1)
+            explained = await self._explain(
+                document, getattr(params, "name", None), line_of(document, params)
+            )
         except Cancelled:
             return {"error": None, "verdict": "", "first": None}
         except (ValueError, Unusable) as error:
@@ -86,7 +88,7 @@ class GraphBreaks:
         return {
             "error": verdict if found.has_failed else None,
             "verdict": verdict,
-            "first": first and {"uri": self._workspace.uri_of(first[0]), "line": first[1] - 1},
+            "first": first and self._workspace.place(first),
         }
 
     def clear(self, params: Any) -> None:

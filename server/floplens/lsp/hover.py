@@ -13,6 +13,7 @@ from floplens.lsp.labels import markdown
 from floplens.lsp.places import Places
 from floplens.protocol.trace import PHASES
 from floplens.render import runs, units, wording
+from floplens.source.text import line_name
 
 Rows = list[tuple[str, str]]
 
@@ -135,7 +136,8 @@ def _of_model(document: Document, entry: Entry) -> str:
     places = Places(document, entry)
     for source in result.scenario.sources:
         name, place = places.name((source.file, source.line)), places.now((source.file, source.line))
-        link = f"[{markdown(name)}]({quote(place['uri'], safe=':/%')}#L{place['line'] + 1})"
+        at = "" if "#" in place["uri"] else f"#L{place['line'] + 1}"  # a cell is named by its fragment
+        link = f"[{markdown(name)}]({quote(place['uri'], safe=':/%#')}{at})"
         scenario.append(("From", f"{link} {markdown(labels.one_line(source.text, 80))}"))
     if figures is None or result.failure:
         return _page(
@@ -148,7 +150,7 @@ def _of_model(document: Document, entry: Entry) -> str:
     memory = figures.memory
     line = figures.trace.line_of(memory.site)
     where = f"in {PHASES[memory.phase]}" + (
-        f" on line {line[1]}" if line and line[0] == document.path else ""
+        f" on {line_name(*line, entry.texts)}" if line and line[0] == document.path else ""
     )
     rows = [
         *scenario,

@@ -45,8 +45,10 @@ def _comment(document: Document, name: str, scenario: Scenario) -> editor.Commen
     indent = lines[start - 1][: len(lines[start - 1]) - len(lines[start - 1].lstrip())]
     if shapes := shapes_in(scenario.input or ""):
         scenario = scenario._replace(input=", ".join(map(str, shapes)))
+    uri, line = document.place((linemap.between(source.text, document.text).to_new(start) or start) - 1)
     return {
-        "line": (linemap.between(source.text, document.text).to_new(start) or start) - 1,
+        "uri": uri,
+        "line": line,
         "replaces": end - start,
         "text": "".join(f"{indent}{code}\n" for code in scenario.comment_lines()),
     }

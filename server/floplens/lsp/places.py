@@ -25,10 +25,15 @@ class Places:
         if document is None:
             return {"uri": Path(path).as_uri(), "line": number - 1}
         now = linemap.between(self._entry.texts.get(path, document.text), document.text).to_new(number)
-        return {"uri": document.uri, "line": (now or number) - 1}
+        return document.file_line((now or number) - 1)
 
     def name(self, line: Line) -> str:
-        return f"{os.path.basename(line[0])}:{self.now(line)['line'] + 1}"
+        now = self.now(line)
+        return (
+            f"cell {now['cell']}:{now['line'] + 1}"
+            if "cell" in now
+            else f"{os.path.basename(line[0])}:{now['line'] + 1}"
+        )
 
     def text(self, line: Line) -> str:
         (path, number), texts = line, self._entry.texts

@@ -19,9 +19,9 @@ from floplens.protocol import editor
 from floplens.protocol.measurement import Measurement
 
 
-def _line(params: Any) -> int | None:
+def line_of(document: Document, params: Any) -> int | None:
     line = getattr(params, "line", None)
-    return None if line is None else line + 1
+    return None if line is None else document.lines_in(params.uri).start + int(line) + 1
 
 
 class Requests:
@@ -35,7 +35,7 @@ class Requests:
         if document and (stage := document.stage_for(name)):
             self.workspace.runs.look_at(stage)
             return view.view(document, stage)
-        entry = document.entry_for(name, _line(params)) if document else None
+        entry = document.entry_for(name, line_of(document, params)) if document else None
         if document is None or entry is None:
             return None
         if name is not None and name == entry.result.anchor:
@@ -46,7 +46,10 @@ class Requests:
 
     def shares(self, params: Any) -> list[editor.LineShare]:
         document = self.workspace.get(params.uri)
-        return shares.of_lines(document) if document else []
+        every, own = (
+            (shares.of_lines(document), document.lines_in(params.uri)) if document else ([], range(0))
+        )
+        return [{**each, "line": each["line"] - own.start} for each in every if each["line"] in own]
 
     async def timeline(self, params: Any) -> editor.Timeline | None:
         document, name = self.workspace.get(params.uri), getattr(params, "name", None)
@@ -105,7 +108,7 @@ class Requests:
             return {"error": "This file has no model, or FlopLens is switched off for it"}
         if document.broken:
             return {"error": "The file has a syntax error"}
-        entry = await self.current_entry(document, getattr(params, "name", None), _line(params))
+        entry = await self.current_entry(document, getattr(params, "name", None), line_of(document, params))
         if entry is None or document.outline is None or document.is_stale(entry):
             return {"error": "The model has not been counted, so there is nothing to run"}
         if entry.result.failure is not None:
@@ -161,7 +164,7 @@ class Requests:
         name = getattr(params, "name", None)
         entry = document.stage_for(name) if document else None
         if document is not None and entry is None:
-            entry = await self.current_entry(document, name, _line(params))
+            entry = await self.current_entry(document, name, line_of(document, params))
         if document is None or entry is None or document.is_stale(entry):
             return {"error": "The model has not been counted, so there is nothing to export"}
         if not entry.model.has_times:

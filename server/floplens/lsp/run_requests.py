@@ -47,7 +47,7 @@ class RunRequests:
         progress = editor.Progress(uri=params.uri, message="", fraction=None)
         self._runs.on_update = lambda message: notify("floplens/progress", {**progress, "message": message})
         try:
-            if any(each.broken and each.uri == params.uri for each in self._workspace.documents.values()):
+            if (document := self._workspace.get(params.uri)) and document.broken:
                 raise ValueError("The file has a syntax error")
             run = await self._runs.start(
                 Asked(commands.split(params.command), params.cwd), getattr(params, "fetch", False)

@@ -29,6 +29,7 @@ from floplens.protocol.results import Result
 from floplens.protocol.runs import RunResult
 from floplens.render import runs
 from floplens.source import project
+from floplens.source.notebooks import is_notebook
 from floplens.source.scenario import Scenario
 from floplens.store import cache, records
 
@@ -76,7 +77,6 @@ class Runs:
         self._made: dict[str, Launch] = {}
         """By script. They say at what size its classes are meant."""
         scheduler.users_runs = lambda: [launch.entry for launch in reversed(self._made.values())]
-        self._has_resumed = False
         self._timer: asyncio.TimerHandle | None = None
         self._following: asyncio.Future[None] | None = None
 
@@ -124,19 +124,19 @@ class Runs:
         self._thread.shutdown(wait=True)
         self._pool.close()
 
-    def resume(self, folders: Sequence[str]) -> None:
-        """Takes up the runs that an earlier window made in those folders, and shows the last."""
-        if self._has_resumed:
+    def resume(self, folders: Sequence[str], opened: str) -> None:
+        """Takes up the runs that an earlier window made in those folders, once a file of theirs opens.
+
+        It shows the last. A notebook may have another interpreter, and so another server.
+        """
+        if self._asked is not None:
             return
-        self._has_resumed, last = True, None
-        for script, _, asked in records.read(
-            _KIND, lambda each: decode([each["words"], each["folder"]], Asked)
-        ):
-            if any(project.is_within(script, folder) for folder in folders):
+        for script, _, asked in records.read(_KIND, lambda r: decode([r["words"], r["folder"]], Asked)):
+            is_near = any(project.is_within(script, folder) for folder in folders)
+            if script == opened or (is_near and not (is_notebook(script) or is_notebook(opened))):
                 with suppress(ValueError):  # the script has gone
-                    self._made[script], last = self._resolve(asked)[0], asked
-        if last is not None:
-            self._asked = last
+                    self._made[script], self._asked = self._resolve(asked)[0], asked
+        if self._asked is not None:
             self._following = asyncio.ensure_future(self._follow(is_resumed=True))
 
     def _resolve(self, asked: Asked) -> tuple[Launch, Settings]:

@@ -12,6 +12,8 @@ from pygls.lsp.server import LanguageServer
 from pygls.protocol import LanguageServerProtocol
 
 from floplens.lsp import diagnostics, hints, hover, lenses
+from floplens.lsp.cells import Cells
+from floplens.lsp.document import Document
 from floplens.lsp.graph_breaks import GraphBreaks
 from floplens.lsp.questions import Questions
 from floplens.lsp.requests import Requests
@@ -76,11 +78,44 @@ def _follow_documents(server: LanguageServer, workspace: Workspace) -> None:
         workspace.changed_on_disk([path for change in params.changes if (path := path_of(change.uri))])
 
 
+def _follow_notebooks(server: LanguageServer, workspace: Workspace) -> None:
+    @server.feature(types.NOTEBOOK_DOCUMENT_DID_OPEN)
+    def opened(params: types.DidOpenNotebookDocumentParams) -> None:
+        cells = Cells(params)
+        workspace.open(cells.uri, cells.script, cells)
+
+    @server.feature(types.NOTEBOOK_DOCUMENT_DID_CHANGE)
+    def edited(params: types.DidChangeNotebookDocumentParams) -> None:
+        document = workspace.documents.get(params.notebook_document.uri)
+        if document and (cells := document.cells) and params.change.cells:
+            before = cells.script, cells.uris
+            cells.change(params.change.cells, server.workspace.position_codec)
+            if before != (cells.script, cells.uris):  # and not only a cell's state, as when it runs
+                workspace.edit(cells.uri, cells.script)
+
+    @server.feature(types.NOTEBOOK_DOCUMENT_DID_SAVE)
+    def saved(params: types.DidSaveNotebookDocumentParams) -> None:
+        workspace.save(params.notebook_document.uri)
+
+    @server.feature(types.NOTEBOOK_DOCUMENT_DID_CLOSE)
+    def closed(params: types.DidCloseNotebookDocumentParams) -> None:
+        workspace.close(params.notebook_document.uri)
+
+
 def _answer_questions(server: LanguageServer, workspace: Workspace) -> None:
+    def located(uri: str, line: int) -> tuple[Document, int] | None:
+        """With that line's number in its text."""
+        document = workspace.get(uri)
+        return (document, document.lines_in(uri).start + line + 1) if document else None
+
     @server.feature(types.TEXT_DOCUMENT_CODE_LENS, types.CodeLensOptions(resolve_provider=True))
     def code_lenses(params: types.CodeLensParams) -> list[types.CodeLens]:
-        document = workspace.get(params.text_document.uri)
-        return list(lenses.lenses(document, workspace.scheduler.is_busy_with(document))) if document else []
+        if (document := workspace.get(uri := params.text_document.uri)) is None:
+            return []
+        every = lenses.lenses(document, workspace.scheduler.is_busy_with(document))
+        return [
+            document.for_editor(lens) for lens in every if document.place(lens.range.start.line)[0] == uri
+        ]
 
     @server.feature(types.CODE_LENS_RESOLVE)
     def resolve_lens(lens: types.CodeLens) -> types.CodeLens:
@@ -92,44 +127,38 @@ def _answer_questions(server: LanguageServer, workspace: Workspace) -> None:
 
     @server.feature(types.TEXT_DOCUMENT_INLAY_HINT, types.InlayHintOptions(resolve_provider=True))
     def inlay_hints(params: types.InlayHintParams) -> list[types.InlayHint]:
-        document = workspace.get(params.text_document.uri)
-        if document is None:
+        if (document := workspace.get(uri := params.text_document.uri)) is None:
             return []
-        lines = document.text.split("\n")
+        lines, own = document.text.split("\n"), document.lines_in(uri)
+        asked = own[params.range.start.line : params.range.end.line + 1]
         return [
             types.InlayHint(
-                types.Position(line - 1, workspace.units(hints.code_of(lines[line - 1]))),
+                types.Position(line - 1 - own.start, workspace.units(hints.code_of(lines[line - 1]))),
                 label,
                 padding_left=True,
                 padding_right=True,
-                data={"uri": document.uri},
+                data={"uri": uri},
             )
-            for line, label in sorted(
-                hints.hints(document, params.range.start.line + 1, min(params.range.end.line + 1, len(lines)))
-            )
+            for line, label in sorted(hints.hints(document, asked.start + 1, asked.stop))
         ]
 
     @server.feature(types.INLAY_HINT_RESOLVE)
     def resolve_hint(hint: types.InlayHint) -> types.InlayHint:
-        document = workspace.get(hint.data["uri"]) if hint.data else None
-        if text := document and hover.hover(document, hint.position.line + 1):
+        found = located(hint.data["uri"], hint.position.line) if hint.data else None
+        if text := found and hover.hover(*found):
             hint.tooltip = _markdown(text)
         return hint
 
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     def hovered(params: types.HoverParams) -> types.Hover | None:
-        document = workspace.get(params.text_document.uri)
-        text = document and hover.hover(document, params.position.line + 1)
+        found = located(params.text_document.uri, params.position.line)
+        text = found and hover.hover(*found)
         return types.Hover(_markdown(text)) if text else None
 
     @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([types.CodeActionKind.QuickFix]))
     def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
-        document = workspace.get(params.text_document.uri)
-        return (
-            list(diagnostics.quick_fixes(document, params.range.start.line + 1, workspace.units))
-            if document
-            else []
-        )
+        found = located(params.text_document.uri, params.range.start.line)
+        return found[0].for_editor(list(diagnostics.quick_fixes(*found, workspace.units))) if found else []
 
 
 def _register(server: LanguageServer, name: str, handler: Callable[[Any], Any]) -> None:
@@ -146,11 +175,19 @@ def serve() -> None:
     logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="%(message)s")
     logging.getLogger("floplens").setLevel(logging.INFO)
     logging.getLogger("pygls").setLevel(logging.ERROR)  # it warns of each cancellation that comes too late
+    logging.getLogger("pygls.workspace").setLevel(
+        logging.CRITICAL
+    )  # and of each edit to its own copy of a cell
     # Whole texts, because pygls would apply an edit by other rules for line ends than the editor's.
-    server = _Server("floplens", __version__, types.TextDocumentSyncKind.Full, protocol_cls=_Protocol)
+    whole = types.TextDocumentSyncKind.Full
+    notebooks = types.NotebookDocumentSyncOptions(
+        [types.NotebookDocumentFilterWithNotebook("jupyter-notebook")], True
+    )
+    server = _Server("floplens", __version__, whole, notebooks, protocol_cls=_Protocol)
     workspace = Workspace(server)
     requests = Requests(workspace)
     _follow_documents(server, workspace)
+    _follow_notebooks(server, workspace)
     _answer_questions(server, workspace)
     for name in (
         "view",

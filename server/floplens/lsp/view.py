@@ -211,7 +211,7 @@ def view(document: Document, entry: Entry) -> editor.View:
         return plain
     layers = _layers(figures, places, shown.baseline)
     if plain["name"] in lines:
-        layers[0]["place"] = {"uri": document.uri, "line": lines[plain["name"]]}
+        layers[0]["place"] = document.file_line(lines[plain["name"]])
     return {
         **plain,
         "total": _cost(figures.total, figures),

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from floplens.hardware.calibration import Uncalibrated
 from floplens.hardware.device import Device
 from floplens.lsp import diagnostics
 from floplens.lsp.baselines import Baselines
+from floplens.lsp.cells import Cells
 from floplens.lsp.choices import Choices
 from floplens.lsp.document import Document, Explained
 from floplens.lsp.lenses import start_of
@@ -24,6 +25,7 @@ from floplens.lsp.reopening import Reopening
 from floplens.lsp.runs import Runs
 from floplens.lsp.scheduler import Scheduler
 from floplens.protocol import editor
+from floplens.protocol.trace import Line
 from floplens.source import project, text
 from floplens.source.imports import project_imports
 from floplens.source.listing import project_files
@@ -75,8 +77,10 @@ class Workspace:
         self._is_silent = False
 
     def get(self, uri: str) -> Document | None:
-        """The document, unless FlopLens is switched off for it."""
-        document = self.documents.get(uri)
+        """The document, or the notebook of a cell, unless FlopLens is switched off for it."""
+        document = self.documents.get(uri) or next(
+            (each for each in self.documents.values() if each.cells and uri in each.cells.uris), None
+        )
         if document is None or not document.settings.enabled:
             return None
         root = document.workspace or (document.outline.home.root if document.outline else "")
@@ -97,18 +101,19 @@ class Workspace:
     def _settings(self, path: str, folder: str | None) -> Settings:
         return configuration.apply(configuration.for_file(path, folder), self.editor_settings)
 
-    def open(self, uri: str, content: str) -> None:
+    def open(self, uri: str, content: str, cells: Cells | None = None) -> None:
         folders, path = self._folders(), path_of(uri)
         folder = next((folder for folder in folders if path and project.is_within(path, folder)), None)
         allowed = path is not None and (folder is not None or project.is_installed(path))
         if path is None:  # not saved yet
             path = os.path.join(
-                next(iter(folders), os.getcwd()), "".join(filter(str.isalnum, uri))[-40:] + ".py"
+                next(iter(folders), os.getcwd()),
+                "".join(filter(str.isalnum, uri))[-40:] + (".ipynb" if cells else ".py"),
             )
         settings = self._settings(path, folder or next(iter(folders), None))
         self.choices.load(path)
         document = Document(
-            uri, path, folder, settings, allowed, self.choices, self.documents, self.runs.shown
+            uri, path, folder, settings, allowed, self.choices, self.documents, self.runs.shown, cells
         )
         self.documents[uri] = document
         document.pinned = self.baselines.is_pinned(document)
@@ -118,7 +123,7 @@ class Workspace:
             self.runs.file_changed(document.path, settings.count_on == "type")
             self._recount_dependents(document.path, document.text, "type")
         if self.get(uri):
-            self.runs.resume(folders)
+            self.runs.resume(folders, path)
         self.recount(document, "open")
         if document.has_models and self.get(uri):
             document.reopening = asyncio.ensure_future(self.reopening.recall(document))
@@ -162,7 +167,7 @@ class Workspace:
             self.reopening.keep_now(self.documents[uri])
         if document := self.documents.pop(uri, None):
             self.scheduler.cancel(document)
-            self.server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
+            self._publish(document, [])
             self._pause(document)
             document.compare_with_disk()
             if document.unsaved:
@@ -290,8 +295,13 @@ class Workspace:
         for document in self.documents.values():
             self.changed(document)
 
-    def uri_of(self, path: str) -> str:
-        return next((each.uri for each in self.documents.values() if each.path == path), Path(path).as_uri())
+    def place(self, line: Line) -> editor.FileLine:
+        document = next((each for each in self.documents.values() if each.path == line[0]), None)
+        return (
+            document.file_line(line[1] - 1)
+            if document
+            else {"uri": Path(line[0]).as_uri(), "line": line[1] - 1}
+        )
 
     def _start_polling(self) -> None:
         self._polling = self._polling or asyncio.ensure_future(self._poll())
@@ -326,6 +336,14 @@ class Workspace:
             asyncio.get_running_loop().call_later(REFRESH_PAUSE_S, self._refresh)
         self._changed[document.uri] = document
 
+    def _publish(self, document: Document, found: Sequence[types.Diagnostic]) -> None:
+        by_uri: dict[str, list[types.Diagnostic]] = {uri: [] for uri in document.marked}
+        for each in found:
+            by_uri.setdefault(document.place(each.range.start.line)[0], []).append(document.for_editor(each))
+        document.marked = [uri for uri, own in by_uri.items() if own]
+        for uri, diagnosed in (by_uri if document.cells else {document.uri: [], **by_uri}).items():
+            self.server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnosed))
+
     def _refresh(self) -> None:
         changed, self._changed = self._changed, {}
         if self.explained and changed:  # a change in one file makes the breaks of another stale
@@ -336,7 +354,7 @@ class Workspace:
             found = diagnostics.diagnostics(document, self.units) if document else []
             if document and self.explained:
                 found += diagnostics.of_graph_breaks(document, self.explained, self.units)
-            self.server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, found))
+            self._publish(self.documents[uri], found)
             self.server.protocol.notify("floplens/changed", {"uri": uri})
         able = self.server.client_capabilities.workspace
         if able and any(

@@ -13,7 +13,7 @@ from floplens.protocol import wire
 from floplens.protocol.decoding import decode
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Failure, Result
-from floplens.source import project, text
+from floplens.source import notebooks, project, text
 from floplens.source.imports import project_imports
 from floplens.source.launches import Entry
 from floplens.source.listing import project_files
@@ -180,6 +180,8 @@ class Count:
         return {}
 
     def _add(self, result: Result) -> None:
+        skipped = (each for each in notebooks.skipped(self.outline.text) if each.is_needed)
+        result = result._replace(trace=result.trace and result.trace.noting(self.outline.home.path, skipped))
         self._tasks_done = min(self._tasks_done + 1, len(self.tasks))
         self.results.append(result)
         self.on_result(result)

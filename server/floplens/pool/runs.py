@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +21,7 @@ from floplens.protocol.graph_breaks import Explanation
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Failure
 from floplens.protocol.runs import OUTPUT_FILE, Attempt, RunResult
-from floplens.source import text
+from floplens.source import notebooks, text
 
 MAX_ATTEMPTS = 8
 MAX_OUTPUT_BYTES = 2**18
@@ -97,7 +98,11 @@ class DryRun:
     def run(self, pool: Pool) -> list[RunResult]:
         """For each rank that was traced, or for one that has failed. Raises Cancelled or Unusable."""
         self.reads = Reads({self.launch.path: stamp(self.launch.path)})
-        return self._ranks.trace(partial(self._trace, pool))
+        path, notes = self.launch.path, []
+        with suppress(OSError, SyntaxError):  # the run itself says so
+            notes = list(notebooks.skipped(text.read(path, self.buffers)))
+        results = self._ranks.trace(partial(self._trace, pool))
+        return [each._replace(trace=each.trace and each.trace.noting(path, notes)) for each in results]
 
     def _trace(self, pool: Pool, rank: Rank) -> RunResult:
         """Where no attempt gets through, the first failure is told."""

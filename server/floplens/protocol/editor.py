@@ -18,6 +18,8 @@ Yardstick = Literal["flops", "forecast_s", "measured_s"]
 class FileLine(TypedDict):
     uri: str
     line: int
+    cell: NotRequired[int]
+    """Of a notebook, counted from 1."""
 
 
 class Cost(TypedDict):
@@ -263,6 +265,7 @@ class Choice(TypedDict):
 class Comment(TypedDict):
     """Whole lines, to put at `line`."""
 
+    uri: str
     line: int
     replaces: int
     """How many lines they take the place of."""

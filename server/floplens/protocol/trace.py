@@ -4,8 +4,10 @@ They are tuples of plain values, so that they cross the wire as they are. Indexe
 the same `Trace`, and -1 means none. Time is counted in rows: one for each operator.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
+
+from floplens.source.notebooks import Skipped
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
 PHASES: Final = ("forward", "backward", "optimizer")
@@ -273,6 +275,11 @@ class Trace(NamedTuple):
 
     def line_of(self, site: int) -> Line | None:
         return (self.files[self.sites[site].file], self.sites[site].line) if site >= 0 else None
+
+    def noting(self, path: str, skipped: Iterable[Skipped]) -> "Trace":
+        """With what was left out of that file's cells among its assumptions."""
+        more = [Assumption(-1, s.message, False, (path, s.line), s.may_hide_memory) for s in skipped]
+        return self._replace(assumptions=[*more, *self.assumptions]) if more else self
 
     @property
     def forward_rows(self) -> int:

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from floplens.analysis import confidence, tree
@@ -13,6 +14,7 @@ from floplens.analysis.memory import Memory
 from floplens.analysis.model import Model
 from floplens.protocol.trace import INPUT, PHASES, rounded
 from floplens.render import advice, units
+from floplens.source import notebooks, text
 
 MOST_ROWS = 60
 """Without a depth, a table goes as deep as it can within this many rows."""
@@ -49,6 +51,9 @@ def place(file: str | None, line: int | None, base: str | None = None) -> str:
     if file is None:
         return ""
     name = file.rpartition(f"-packages{os.sep}")[2].removeprefix((base or os.getcwd()) + os.sep)
+    with suppress(OSError):
+        if line and notebooks.is_notebook(file):
+            return "{}, cell {}:{}".format(name, *notebooks.cell_of(text.read(file), line))
     return f"{name}:{line}" if line else name
 
 

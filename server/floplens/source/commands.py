@@ -97,7 +97,7 @@ def _take_options(rest: list[str]) -> dict[str, str]:
     while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--module"):
         written, has_value, value = rest.pop(0).partition("=")
         name = written.lstrip("-").replace("-", "_")
-        is_switch = name in _SWITCHES or not rest or re.fullmatch(r"-[-a-z].*|.*\.py", rest[0])
+        is_switch = name in _SWITCHES or not rest or re.fullmatch(r"-[-a-z].*|.*\.(py|ipynb)", rest[0])
         options[name] = value if has_value else "true" if is_switch else rest.pop(0)
     return options
 

@@ -23,6 +23,7 @@ from floplens.source.launches import (
     Entry,
 )
 from floplens.source.listing import CONFIGURATION, project_files
+from floplens.source.notebooks import is_notebook
 from floplens.source.outline import Outline
 from floplens.source.scenario import Source
 
@@ -51,7 +52,7 @@ class Entries:
         if path not in self.texts:
             self.texts[path] = ""
             with suppress(OSError, SyntaxError):
-                if path.endswith(".py") or os.path.getsize(path) < MAX_CONFIG_BYTES:
+                if path.endswith(".py") or is_notebook(path) or os.path.getsize(path) < MAX_CONFIG_BYTES:
                     self.texts[path] = text.read(path, self._buffers)
         return self.texts[path]
 
@@ -142,6 +143,7 @@ class Entries:
         own = self._home.path
         scripts = [path for path in self._files if path.endswith(".py") and path not in self._configs]
         scripts = [path for path in scripts if path == own or _RUNS.search(self._text(path))]
+        scripts += [own] * is_notebook(own)
         scripts.sort(key=lambda path: (path != own, not self._trains(path)))
         configs = sorted(
             self._configs[:200],

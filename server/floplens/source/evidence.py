@@ -110,7 +110,7 @@ class Evidence:
     def _sources(self, path: str, tree: ast.Module, lines: Collection[int]) -> list[Source]:
         """The lines of an example count from its own start, and so are looked for by their text."""
         content = text.read(path, self.buffers).split("\n")
-        if not path.endswith(".py") or tree is not text.parse_file(path, self.buffers):
+        if path.endswith(".md") or tree is not text.parse_file(path, self.buffers):
             starts = [ast.unparse(node).partition("(")[0] + "(" for node in tree.body if node.lineno in lines]
             lines = [at for at, line in enumerate(content, 1) if any(start in line for start in starts)][:1]
         return [Source(path, line, content[line - 1].strip()) for line in lines]

@@ -5,8 +5,11 @@ import io
 import os
 import tokenize
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
+
+from floplens.source import notebooks
 
 MAX_SOURCE_BYTES = 16 * 2**20
 
@@ -22,10 +25,28 @@ def normalise(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def of_cells(cells: Iterable[str | None]) -> str:
+    return notebooks.joined(cell and normalise(cell) for cell in cells)
+
+
+@lru_cache(maxsize=8)
+def _read_notebook(path: str, modified_ns: int, nbytes: int) -> str:
+    if nbytes > notebooks.MAX_NOTEBOOK_BYTES:
+        raise OSError(f"{path} is larger than the limit of {notebooks.MAX_NOTEBOOK_BYTES >> 20} MiB")
+    with open(path, "rb") as file:
+        try:
+            return of_cells(notebooks.cells_in(file.read()))
+        except ValueError as error:
+            raise OSError(f"{path} is no notebook that can be read: {error}") from None
+
+
 def read(path: str, buffers: Buffers | None = None) -> str:
-    """Raises OSError, or SyntaxError if the file is not text."""
+    """Raises OSError, or SyntaxError if the file is not text. A notebook is read as a script."""
     if buffers and path in buffers:
         return buffers[path]
+    if notebooks.is_notebook(path):
+        facts = os.stat(path)
+        return notebooks.runnable(_read_notebook(path, facts.st_mtime_ns, facts.st_size))
     with open(path, "rb") as file:
         data = file.read(MAX_SOURCE_BYTES + 1)
     if len(data) > MAX_SOURCE_BYTES:
@@ -34,11 +55,20 @@ def read(path: str, buffers: Buffers | None = None) -> str:
         raise SyntaxError("the file is UTF-16, which Python cannot read. Save it as UTF-8", (path, 1, 1, ""))
     try:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-        return normalise(data.decode(encoding))
+        source = normalise(data.decode(encoding))
     except (UnicodeDecodeError, SyntaxError) as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         message = "the file is not UTF-8 and declares no encoding that fits. Save it as UTF-8"
         raise SyntaxError(message, (path, line, 1, "")) from None
+    return notebooks.runnable(source) if path.endswith(".py") and "%%" in source else source
+
+
+def line_name(path: str, line: int, buffers: Buffers | None = None) -> str:
+    """As the file's author sees it."""
+    with suppress(OSError):
+        if notebooks.is_notebook(path):
+            return "cell {}, line {}".format(*notebooks.cell_of(read(path, buffers), line))
+    return f"line {line}"
 
 
 @lru_cache(maxsize=64)

@@ -4,8 +4,10 @@ const { commands, EventEmitter, Uri, window, workspace } = require("vscode");
 
 exports.activate = () => {
   const changed = new EventEmitter();
-  const fileOf = (resource) =>
+  const ofFolder = (resource) =>
     Uri.joinPath(workspace.getWorkspaceFolder(resource).uri, "selected-python").fsPath;
+  // For a notebook the real one answers with its kernel's, which it has from the Jupyter extension.
+  const fileOf = (resource) => [`${resource.fsPath}.kernel`].find(fs.existsSync) ?? ofFolder(resource);
   commands.registerCommand("python.setInterpreter", async () => {
     const resource = window.activeTextEditor.document.uri;
     const path = await window.showInputBox({ title: "Select Interpreter" });

@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
+from floplens.source import text
 from floplens.source.evidence import Use
 from floplens.source.inlining import HOLE
 from floplens.source.scenario import Scenario, Source
@@ -34,8 +35,8 @@ def written_out(code: str, names: Names) -> str:
     return _GLOBAL_ELSEWHERE.sub(value_of, code)
 
 
-def _skipped(step: Source, reason: str) -> Source:
-    where = f"line {step.line} of {os.path.basename(step.file)}"
+def _skipped(step: Source, reason: str, context: Context) -> Source:
+    where = f"{text.line_name(step.file, step.line, context.buffers)} of {os.path.basename(step.file)}"
     return step._replace(text=f"What {where} does to the model was skipped: {reason}")
 
 
@@ -50,7 +51,7 @@ def prepared(context: Context, scenario: Scenario, model: nn.Module, use: Use) -
     names, setup, notes = context.names(scenario.within), list(scenario.setup), list(scenario.notes)
     for step in () if setup else use.steps:
         if HOLE in step.text:
-            notes.append(_skipped(step, _UNKNOWN))
+            notes.append(_skipped(step, _UNKNOWN, context))
             continue
         try:
             with context.watching(has_model=True):
@@ -61,13 +62,15 @@ def prepared(context: Context, scenario: Scenario, model: nn.Module, use: Use) -
         except NeedsValues:
             setup.append(step.text)
         except (Exception, SystemExit) as error:
-            notes.append(_skipped(step, plain_message(error).partition("\n")[0]))
+            notes.append(_skipped(step, plain_message(error).partition("\n")[0], context))
     precision = scenario.precision or use.precision
     if use.autocast is not None and precision is None:
         try:
             precision = _precision_in(use.autocast.text, names)
         except Exception as error:
             notes.append(
-                _skipped(use.autocast, _UNKNOWN if HOLE in use.autocast.text else plain_message(error))
+                _skipped(
+                    use.autocast, _UNKNOWN if HOLE in use.autocast.text else plain_message(error), context
+                )
             )
     return scenario._replace(setup=tuple(setup), precision=precision, notes=notes, sources=use.sources), model

@@ -18,6 +18,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, cast
 
 from floplens.protocol.trace import Line
+from floplens.source import text
 from floplens.source.statements import Statement, imported_by
 from floplens.source.text import dotted
 from floplens.worker.load.program import BEFORE_SETTING, Program
@@ -116,9 +117,8 @@ class LazyModule:
         line = statement.node.lineno
         code, file = self.program.lines[line - 1].strip(), os.path.basename(self.program.path)
         code = code if len(code) <= 60 else f"{code[:59]}…"
-        self._around.note(
-            f"`{code}` on line {line} of {file} was skipped: {reason}", (self.program.path, line)
-        )
+        where = text.line_name(self.program.path, line, {self.program.path: "\n".join(self.program.lines)})
+        self._around.note(f"`{code}` on {where} of {file} was skipped: {reason}", (self.program.path, line))
 
     def _try(self, statement: Statement) -> dict[str, Any]:
         """For a statement that the model can do without. If it does not run, a note says so."""

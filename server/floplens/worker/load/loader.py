@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from floplens.source import imports, project, text
+from floplens.source.notebooks import is_notebook
 from floplens.source.project import Home
 from floplens.worker.load.lazy import LazyModule, Surroundings
 from floplens.worker.load.program import Program
@@ -99,7 +100,7 @@ class Sources(Loader):
         sys.path += self.home.last
         sys.argv[:] = [self.home.path]
         if first:
-            os.chdir(self.home.root)
+            os.chdir(os.path.dirname(self.home.path) if is_notebook(self.home.path) else self.home.root)
         forget_shadowed(first)
         self._modules_before = set(sys.modules)
 

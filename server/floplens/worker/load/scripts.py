@@ -14,6 +14,7 @@ from typing import Any
 from floplens.protocol.reads import Reads, stamp
 from floplens.source import project, text
 from floplens.source.commands import Command
+from floplens.source.notebooks import is_notebook
 from floplens.worker.load.loader import forget_shadowed
 from floplens.worker.machine.files import disk
 
@@ -69,7 +70,8 @@ class Scripts:
         return _File(self, path) if is_ours else None
 
     def enter(self, command: Command, folder: str) -> None:
-        """Sets all that Python and the shell would have."""
+        """Sets all that Python and the shell would have, or a notebook's kernel."""
+        folder = os.path.dirname(self.path) if is_notebook(self.path) else folder
         os.chdir(folder)
         os.environ.update(command.environment, PWD=folder)
         named = command.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
@@ -85,5 +87,6 @@ class Scripts:
             return runpy.run_module(command.script, run_name="__main__", alter_sys=True)
         main, loader = ModuleType("__main__"), _File(self, self.path)
         main.__file__, main.__loader__, sys.modules["__main__"] = self.path, loader, main
+        vars(main).update({"display": print} if is_notebook(self.path) else {})
         exec(loader.get_code("__main__"), vars(main))
         return vars(main)

@@ -13,7 +13,7 @@ import torch
 from floplens.config.options import Options
 from floplens.protocol import wire
 from floplens.protocol.trace import Line
-from floplens.source import project, vocabulary
+from floplens.source import project, text, vocabulary
 from floplens.source.project import Home
 from floplens.source.scenario import Scenario
 from floplens.worker.load import watchdog
@@ -99,9 +99,10 @@ class Context:
 
     def _stand_in(self, name: str, line: Line, node: ast.Assign, error: BaseException | None) -> Any:
         """A size that the script computes from data which is not here."""
+        where = text.line_name(line[0], node.lineno, self.buffers)
         if error is None:
             self.guessed_globals = True
-            message = f"{ast.unparse(node)} from line {node.lineno} is a guess, since its branch did not run"
+            message = f"{ast.unparse(node)} from {where} is a guess, since its branch did not run"
             self.simulation.note(message, line)
             return ast.literal_eval(node.value)
         from_data = isinstance(error, (OSError, ImportError)) or isinstance(error.__context__, OSError)
@@ -110,9 +111,7 @@ class Context:
         if not from_data or value is None:
             return None
         self.guessed_globals = True
-        self.simulation.note(
-            f"{name} = {value} is a guess, since line {node.lineno} needs data: {error}", line
-        )
+        self.simulation.note(f"{name} = {value} is a guess, since {where} needs data: {error}", line)
         return value
 
     def module_name(self, path: str) -> str:

@@ -1,0 +1,53 @@
+import fs from "node:fs";
+import path from "node:path";
+import { expect, test } from "vitest";
+
+export function notebooks(world) {
+  const line = (code) => world.editor.page.locator(".notebook-editor .view-line", { hasText: code }).first();
+  const lensesOf = async () => (await world.editor.read("lenses")).map(({ text }) => text).join();
+
+  async function open(file) {
+    const { editor } = world;
+    await editor.retry(async () => {
+      await editor.openQuickInput(file);
+      await editor.quickInput.getByText(path.basename(file)).first().click({ timeout: 5000 });
+      await line("WIDTH").waitFor({ timeout: 20_000 });
+    });
+  }
+
+  test("cells have lenses, hints, hover, diagnostics and the panel, and follow an edit to another", async () => {
+    const { editor, project } = world;
+    await open(project.file("study.ipynb"));
+    await expect.poll(() => editor.lens("class Net(")).toContain("4×100");
+    await expect.poll(() => editor.hint("x = self.body")).toContain("4×200");
+
+    await line("WIDTH = 200").click();
+    await editor.replaceLine("WIDTH = 300");
+    await expect.poll(() => editor.hint("x = self.body")).toContain("4×300");
+    await line("x = self.body").click({ position: { x: 70, y: 8 } });
+    await expect.poll(() => editor.hover()).toContain("4×300");
+
+    await editor.showPanel("Lines");
+    await editor.panel.getByText("return self.head(x)").click();
+    await expect.poll(() => editor.panel.locator("body").innerText()).toMatch(/cell 4\s*:9/);
+    await editor.page.screenshot({ path: "/tmp/me/nb.png" });
+
+    await line("self.head = ").click({ position: { x: 70, y: 8 } });
+    await editor.replaceLine("self.head = nn.Linear(7, 10)");
+    await expect.poll(() => editor.read("errors")).toEqual(["return self.head(x)"]);
+  });
+
+  test("a notebook has the interpreter of its kernel, and its folder's files keep theirs", async () => {
+    const { editor, project } = world;
+    const [file, plain] = [project.file("elsewhere.ipynb"), project.file("net.py")];
+    fs.copyFileSync(project.file("study.ipynb"), file);
+    fs.writeFileSync(`${file}.kernel`, project.withoutTorch);
+    await open(file);
+    await expect
+      .poll(() => editor.read("notifications"))
+      .toEqual([`FlopLens needs torch, which is not installed in ${project.withoutTorch}.`]);
+    expect(await lensesOf()).toBe("");
+    await editor.openAt(plain, "class Net(");
+    await expect.poll(lensesOf).toContain("FLOPs");
+  });
+}
