@@ -17,17 +17,19 @@ function readScreen() {
     [...document.querySelectorAll(selector)]
       .filter((element) => element.offsetHeight)
       .sort((a, b) => top(a) - top(b));
+  // A notebook is drawn over its editor.
+  const inEditors = (selector) => all(`:is(.editor-instance, .notebookOverlay) ${selector}`);
   const texts = (elements) => elements.map((element) => clean(element.textContent));
   const HINT = '[class*="dyn-rule-"]';
-  const lines = all(".editor-instance .view-lines > .view-line").map((element) => {
+  const lines = inEditors(".view-lines > .view-line").map((element) => {
     const code = element.cloneNode(true);
     for (const hint of code.querySelectorAll(HINT)) hint.remove();
     const hint = clean([...element.querySelectorAll(HINT)].map((part) => part.textContent).join(""));
     return { top: top(element), code: clean(code.textContent), hint };
   });
   const codeAt = (element) => lines.find((line) => line.top >= top(element) - 2)?.code;
-  const numbers = all(".editor-instance .line-numbers");
-  const bars = all(".editor-instance .view-overlays .cdr")
+  const numbers = inEditors(".line-numbers");
+  const bars = inEditors(".view-overlays .cdr")
     .map((element) => ({ element, style: getComputedStyle(element) }))
     .filter(({ element }) => element.className.includes("TextEditorDecorationType"))
     .map(({ element, style }) => {
@@ -40,13 +42,13 @@ function readScreen() {
     });
   return {
     code: lines.map(({ code }) => code),
-    lenses: all(".editor-instance .codelens-decoration")
+    lenses: inEditors(".codelens-decoration")
       .map((lens) => ({ code: codeAt(lens), text: clean(lens.textContent) }))
       .filter(({ text }) => text),
     hints: lines.filter(({ hint }) => hint).map(({ code, hint }) => ({ code, text: hint })),
     bars,
     marked: bars.filter(({ isCostliest }) => isCostliest).map(({ code }) => code),
-    errors: all(".editor-instance .squiggly-error").map(
+    errors: inEditors(".squiggly-error").map(
       (squiggle) => lines.findLast((line) => line.top <= top(squiggle) + 2)?.code,
     ),
     cursor: numbers.filter((number) => number.matches(".active-line-number")).map(codeAt)[0],
@@ -144,7 +146,9 @@ export class Editor {
 
   async hover() {
     await this.command("Show or Focus Hover");
-    const hover = this.page.locator(".editor-instance .monaco-hover:visible").first();
+    const hover = this.page
+      .locator(".editor-instance .monaco-hover:visible, .notebookOverlay .monaco-hover:visible")
+      .first();
     return hover.innerText({ timeout: 3000 }).catch(() => "");
   }
 

@@ -2,12 +2,37 @@ import fs from "node:fs";
 import path from "node:path";
 import { expect, test } from "vitest";
 
+const MODEL = `class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(100, WIDTH)
+        self.head = nn.Linear(WIDTH, 10)
+
+    def forward(self, x):
+        x = self.body(x).relu()
+        return self.head(x)`;
+const CELLS = [
+  "%pip install -q torch\nimport torch\nfrom torch import nn",
+  "## The model",
+  "WIDTH = 200",
+  MODEL,
+  "for half in",
+  "%%time\nNet()(torch.randn(4, 100))",
+].map((source) => ({
+  cell_type: source.startsWith("#") ? "markdown" : "code",
+  source,
+  metadata: {},
+  outputs: [],
+}));
+
 export function notebooks(world) {
   const line = (code) => world.editor.page.locator(".notebook-editor .view-line", { hasText: code }).first();
   const lensesOf = async () => (await world.editor.read("lenses")).map(({ text }) => text).join();
 
   async function open(file) {
     const { editor } = world;
+    const metadata = { language_info: { name: "python" } };
+    fs.writeFileSync(file, JSON.stringify({ cells: CELLS, metadata, nbformat: 4, nbformat_minor: 4 }));
     await editor.retry(async () => {
       await editor.openQuickInput(file);
       await editor.quickInput.getByText(path.basename(file)).first().click({ timeout: 5000 });
@@ -30,7 +55,7 @@ export function notebooks(world) {
     await editor.showPanel("Lines");
     await editor.panel.getByText("return self.head(x)").click();
     await expect.poll(() => editor.panel.locator("body").innerText()).toMatch(/cell 4\s*:9/);
-    await editor.page.screenshot({ path: "/tmp/me/nb.png" });
+    await expect.poll(() => editor.hover()).toMatch(/Shape\s4×10\b/);
 
     await line("self.head = ").click({ position: { x: 70, y: 8 } });
     await editor.replaceLine("self.head = nn.Linear(7, 10)");
@@ -40,7 +65,6 @@ export function notebooks(world) {
   test("a notebook has the interpreter of its kernel, and its folder's files keep theirs", async () => {
     const { editor, project } = world;
     const [file, plain] = [project.file("elsewhere.ipynb"), project.file("net.py")];
-    fs.copyFileSync(project.file("study.ipynb"), file);
     fs.writeFileSync(`${file}.kernel`, project.withoutTorch);
     await open(file);
     await expect
