@@ -127,10 +127,10 @@ export class FolderServer {
     return setting || ((await this.host.python.selected(this.folder?.uri)) ?? "");
   }
 
-  private findInterpreter(chosen: string): Promise<Checked> {
+  private async findInterpreter(chosen: string): Promise<Checked> {
     const folder = this.folder?.uri.fsPath;
     const checkHere = (path: string) => check(path, this.host.bundled, folder);
-    return chosen ? checkHere(chosen) : firstUsable(usualPlaces(folder), checkHere);
+    return chosen ? checkHere(chosen) : firstUsable(await usualPlaces(folder), checkHere);
   }
 
   private async start(): Promise<void> {

@@ -16,14 +16,14 @@ export async function chooseInterpreter(server: FolderServer, { bundled, python 
   const checkHere = (path: string) => check(expand(path, folder?.fsPath), bundled, folder?.fsPath);
   const askForPath = () =>
     window.showInputBox({
-      prompt: "The path of a Python that has torch",
+      prompt: "The path of a Python that has torch, or of its environment's folder",
       value: current,
       ignoreFocusOut: true,
       validateInput: (path) => (path.trim() ? undefined : "Type a path."),
     });
 
   const list = async (): Promise<Item[]> => {
-    const found = await Promise.all(usualPlaces(folder?.fsPath).map(checkHere));
+    const found = await Promise.all((await usualPlaces(folder?.fsPath)).map(checkHere));
     const automatic = python.isInstalled ? "Follow the Python extension" : "Choose automatically";
     return [
       { label: "$(edit) Enter a path…", choose: askForPath },

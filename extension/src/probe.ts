@@ -1,11 +1,14 @@
 /** Checks an interpreter before the server starts on it, so that a wrong one gives one clear message. */
 import { execFile } from "node:child_process";
+import { existsSync, statSync } from "node:fs";
 import path from "node:path";
 import { promisify } from "node:util";
 
 export const OLDEST_PYTHON = "3.10";
 export const OLDEST_TORCH = "2.4";
 const TIMEOUT_MS = 30_000;
+/** The exit code of the `python` that Windows has in the place of one, which only points to its store. */
+const STORE_STUB = 9009;
 
 export interface Checked {
   path: string;
@@ -44,10 +47,12 @@ export async function check(interpreter: string, bundled: string, cwd?: string):
     return { path: interpreter, exists: true, versions, problem: judge(executable, python, torch) };
   } catch (error) {
     const { code, killed, stderr } = error as { code?: unknown; killed?: boolean; stderr?: string };
-    const exists = code !== "ENOENT";
+    const exists = code !== "ENOENT" && code !== STORE_STUB;
     let reason = stderr?.trim().split("\n").at(-1) || "it does not answer as Python does";
     if (killed) reason = `it gave no answer in ${TIMEOUT_MS / 1000} s`;
     if (!exists) reason = "there is no such program";
+    if (path.isAbsolute(interpreter) && existsSync(interpreter) && statSync(interpreter).isDirectory())
+      reason = "it is a folder with no Python in it";
     return {
       path: interpreter,
       exists,

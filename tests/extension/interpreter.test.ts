@@ -1,8 +1,8 @@
-import { homedir } from "node:os";
+import fs from "node:fs";
+import os, { homedir } from "node:os";
 import path from "node:path";
-import { expect, test } from "vitest";
+import { afterAll, expect, test } from "vitest";
 import { expand, firstUsable, usualPlaces } from "../../extension/src/interpreter";
-import { inEnvironment } from "./paths";
 
 const folder = path.resolve("/project");
 const variable = (name: string) => `\${${name}}`;
@@ -18,12 +18,57 @@ test.each([
   expect(expand(setting, folder)).toBe(meant);
 });
 
-test("the folder's environment comes before the active one, and PATH last", () => {
-  const places = usualPlaces(folder, { VIRTUAL_ENV: "/active" });
-  expect(places.slice(0, 3)).toEqual(
-    [path.join(folder, ".venv"), path.join(folder, "venv"), "/active"].map(inEnvironment),
-  );
-  expect(places.at(-1)).toBe("python");
+const scratch = fs.mkdtempSync(path.join(os.tmpdir(), "floplens places "));
+afterAll(() => fs.rmSync(scratch, { recursive: true }));
+
+function file(...parts: string[]): string {
+  const made = path.join(scratch, ...parts);
+  fs.mkdirSync(path.dirname(made), { recursive: true });
+  fs.writeFileSync(made, "");
+  return made;
+}
+
+test.each([
+  ["linux", "venv", "bin/python"],
+  ["darwin", "conda", "bin/python"],
+  ["win32", "venv", "Scripts/python.exe"],
+  ["win32", "conda", "python.exe"],
+] as const)("on %s the folder of a %s means its %s", (platform, kind, inside) => {
+  const name = `${platform} ${kind}`;
+  const python = file(name, inside);
+  const environment = path.join(scratch, name);
+  for (const setting of [name, `./${name}/`, environment, `"${environment}"`, path.dirname(python), python])
+    expect(expand(setting, scratch, platform)).toBe(python);
+  expect(expand(environment, undefined, platform)).toBe(python);
+});
+
+test("a folder of the project's that is called python does not hide the one on PATH", () => {
+  file("python", "setup.py");
+  expect(expand("python", scratch)).toBe("python");
+});
+
+test("the folder's environment comes before the active one, and PATH last", async () => {
+  const pythons = [".venv", "venv", "active"].map((name) => file("posix", name, "bin/python"));
+  const env = { VIRTUAL_ENV: path.join(scratch, "posix", "active"), CONDA_PREFIX: "/absent" };
+  expect(await usualPlaces(path.join(scratch, "posix"), env, "linux")).toEqual([
+    ...pythons,
+    "python3",
+    "python",
+  ]);
+});
+
+const [OLD, NEW] = ["C:\\Program Files\\Python310\\python.exe", "C:\\Users\\Zoë\\Python313\\python.exe"];
+
+test.each([
+  ` -V:3.13          ${NEW}\r\n -V:3.10 *        ${OLD}\r\n`,
+  `Installed Pythons found by py Launcher for Windows\r\n -3.13-64       ${NEW}\r\n -3.10-64       ${OLD} *\r\n`,
+])("on Windows the launcher's Pythons follow PATH, its default first", async (listing) => {
+  expect(await usualPlaces(undefined, {}, "win32", async () => listing)).toEqual(["python", OLD, NEW, "py"]);
+});
+
+test("a launcher that is absent is no failure", async () => {
+  const absent = () => Promise.reject(new Error("ENOENT"));
+  expect(await usualPlaces(undefined, {}, "win32", absent)).toEqual(["python", "py"]);
 });
 
 const check = async (name: string) => ({

@@ -59,6 +59,7 @@ test("a path with nothing at it is told from a program that is no Python", async
     exists: false,
     problem: expect.stringContaining("no such program"),
   });
+  expect((await check(scratch, scripts)).problem).toContain("a folder with no Python in it");
   expect(await check(process.execPath, scripts)).toMatchObject({
     exists: true,
     problem: expect.stringContaining("cannot run"),
