@@ -1,11 +1,14 @@
 """Misbehaving or oddly saved code gets a clear answer, and the next profile is untouched."""
 
 import codecs
+import contextlib
 import os
 import subprocess
 import sys
 import time
+import venv
 
+import psutil
 import pytest
 
 import floplens
@@ -106,29 +109,55 @@ def test_a_wrong_argument_names_itself(session, write, options, words):
         session.profile(write(HEALTHY), **options)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="looks in /proc")
+def wait_for(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def have_ended(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(runs, processes))
+
+
+SLEEPER = "__import__('subprocess').Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
+
+
+def test_a_program_that_the_code_starts_ends_with_its_worker(session, write, tmp_path):
+    write("[tool.floplens]\nguard = false", "pyproject.toml")
+    assert (
+        macs(session, write(NET.format(f"print({SLEEPER}.pid, file=open('pid', 'w'), flush=True)"))) == 24 * 7
+    )
+    with contextlib.suppress(psutil.NoSuchProcess):
+        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+        assert wait_for(lambda: have_ended([sleeper]))
+
+
 def test_killing_the_host_leaves_no_process_and_no_file(write, tmp_path):
+    """In a virtual environment, whose Python on Windows only starts the real one."""
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    path = write(
-        NET.format("import tempfile; open(tempfile.gettempdir() + '/running', 'w'); time.sleep(600)")
+    write("[tool.floplens]\nguard = false", "pyproject.toml")
+    path = write(NET.format(f"{SLEEPER}; open(os.environ['TMPDIR'] + '/running', 'w'); time.sleep(600)"))
+    builder = venv.EnvBuilder(symlinks=os.name != "nt")
+    builder.create(tmp_path / "env")
+    code = (
+        "import floplens, os; print(os.getpid(), flush=True); "
+        f"floplens.Session().profile({str(path)!r}, 'Net()', 'torch.randn(1, 24)', timeout_s=600)"
     )
-    code = f"import floplens; floplens.Session().profile({str(path)!r}, 'Net()', '1x24', timeout_s=600)"
-
-    def wait_for(condition):
-        for _ in range(1200):
-            if condition():
-                return True
-            time.sleep(0.1)
-        return False
-
-    def workers():
-        listed = subprocess.run(["pgrep", "-f", f"{scratch}/floplens-"], capture_output=True, check=False)
-        return listed.stdout.split()
-
-    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(scratch)}) as host:
+    environment = {**os.environ, "TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
+    python = builder.ensure_directories(tmp_path / "env").env_exe
+    with subprocess.Popen([python, "-c", code], env=environment, stdout=subprocess.PIPE) as launched:
+        host = psutil.Process(int(launched.stdout.readline()))
         try:
-            assert wait_for(lambda: list(scratch.rglob("running"))) and workers()
+            assert wait_for(lambda: list(scratch.rglob("running")))
+            descendants = host.children(recursive=True)
+            assert len(descendants) >= 3
         finally:
             host.kill()
-    assert wait_for(lambda: not workers() and not list(scratch.glob("floplens-*")))
+    assert wait_for(lambda: have_ended(descendants) and not list(scratch.glob("floplens-*")))

@@ -19,7 +19,7 @@ from floplens.lsp.calibrations import Calibrations
 from floplens.lsp.document import Document, Entry
 from floplens.pool.counts import Cancelled, Count
 from floplens.pool.engines import Engine
-from floplens.pool.workers import Pool, Unusable
+from floplens.pool.workers import KEPT, Pool, Unusable
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Result
 from floplens.source.launches import Entry as Way
@@ -44,7 +44,7 @@ class Scheduler:
         on_status: Callable[[bool, str, str | None], None],
     ) -> None:
         self.documents = documents
-        self.pool = Pool(sys.executable)
+        self.pool = Pool(sys.executable, KEPT)
         self.engine = Engine(self.pool)
         self.calibrations = Calibrations(self.engine, lambda: bool(self._waiting or self._running))
         self._on_change, self._on_status = on_change, on_status

@@ -74,7 +74,7 @@ class Count:
         """From any thread."""
         self._cancelled = True
         for worker in filter(None, (self._worker, self._helper)):
-            worker.kill()
+            worker.cancel()
 
     def _on_helper(self, worker: Worker) -> None:
         self._helper = worker
@@ -89,7 +89,7 @@ class Count:
         self.reads = Reads({path: stamp(path) for path in imported.files})
         follower = Follower(pool, self.outline, self.buffers, self.options, self.runs, self._on_helper)
         while not finished:
-            worker = self._worker = pool.take()
+            worker = self._worker = pool.take_for_count(self.options.guard)
             imports: list[str] = []
             done: wire.Message = {}
             begun: list[Task] = []
@@ -109,7 +109,10 @@ class Count:
                     in_users_code = partial(is_users, source=self.outline.home.path)
                     failure = crashes.explain(worker.scratch, self.options.timeout_s, in_users_code)
                     # With no stack left behind, something else may have killed it: try once more.
-                    unexplained = failure.exception == crashes.SILENT_END
+                    # So too where an earlier count may have had a part in a crash.
+                    unexplained = failure.exception == crashes.SILENT_END or (
+                        worker.is_reused and failure.exception == crashes.CRASH
+                    )
                     silent_deaths = silent_deaths + 1 if unexplained else 0
                     if silent_deaths != 1:
                         finished, silent_deaths = self._blame(begun, failure), 0

@@ -1,10 +1,9 @@
-"""Worker processes as the host sees them, and the two ways of having a fresh one ready."""
+"""The two ways of having a clean worker ready: forking a warm one, and keeping the last."""
 
+import logging
 import os
 import shutil
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,112 +12,21 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import suppress
-from pathlib import Path
-from typing import IO
 
+from floplens.pool.processes import Loan, Unusable, Worker
 from floplens.protocol import wire
 from floplens.source.project import installed_packages
 
-BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
+__all__ = ["DYNAMO", "KEPT", "Pool", "Unusable", "Worker", "forks"]
+
 DYNAMO = "dynamo"
 """The role of a counting worker in which Dynamo can run. It starts from nothing, and only when needed."""
+KEPT = "kept"
+"""The role of one that makes itself clean after a count. It is for systems that cannot fork."""
 MAX_LEARNED_BYTES = 2**21
 """Of the latest shapes, kept for a worker that starts from nothing."""
-_OFFLINE = {
-    **dict.fromkeys(
-        ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TORCHDYNAMO_DISABLE", "HYDRA_FULL_ERROR"), "1"
-    ),
-    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE", "COMET_MODE"), "disabled"),
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "MLFLOW_TRACKING_URI": "",
-    "USE_HUB_KERNELS": "0",
-    "MPLBACKEND": "Agg",
-}
-_COUNTING = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 
-
-class Unusable(RuntimeError):
-    """The interpreter cannot run a worker at all."""
-
-
-class Worker:
-    def __init__(
-        self, reader: IO[bytes], writer: IO[bytes], process: "subprocess.Popen[bytes] | None"
-    ) -> None:
-        self._reader, self._writer, self._process = reader, writer, process
-        self.pid = process.pid if process else 0
-        self.scratch = ""
-        self._killed = False
-
-    @classmethod
-    def spawn(cls, python: str, role: str, scratch: str, handover: socket.socket | None = None) -> "Worker":
-        descriptors = [handover.fileno()] if handover else []
-        own = {
-            "TORCHINDUCTOR_CACHE_DIR": os.path.join(scratch, "inductor")
-        }  # merely importing torch makes it
-        try:
-            process = subprocess.Popen(
-                [python, BOOT, role, scratch, *map(str, descriptors)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                cwd=scratch if sys.platform != "win32" else None,
-                env={**os.environ, **_OFFLINE, **own, **(_COUNTING if role != "engine" else {})},
-                pass_fds=descriptors,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
-        except OSError as error:
-            raise Unusable(f"{python} cannot be started: {error}") from None
-        assert process.stdout is not None and process.stdin is not None
-        return cls(process.stdout, process.stdin, process)
-
-    def send(self, message: wire.Message) -> None:
-        """A worker that has died shows at the next `receive`."""
-        with suppress(OSError, ValueError):
-            wire.send_request(self._writer, message)
-
-    def receive(self) -> wire.Message | None:
-        try:
-            return wire.receive_answer(self._reader)
-        except OSError:
-            return None
-
-    def await_start(self) -> "Worker":
-        message = self.receive()
-        if message is None or message["event"] == "unusable":
-            self.close()
-            raise Unusable(message["message"] if message else "the worker ended while it was starting")
-        self.pid, self.scratch = message.get("pid", self.pid), message.get("scratch", "")
-        return self
-
-    def kill(self) -> None:
-        """Ends it with its descendants. Any thread may call this."""
-        killed, self._killed = self._killed, True
-        if self.pid and not killed:
-            with suppress(OSError):
-                if sys.platform == "win32":
-                    subprocess.run(
-                        ["taskkill", "/F", "/T", "/PID", str(self.pid)], capture_output=True, check=False
-                    )
-                else:
-                    os.killpg(self.pid, signal.SIGKILL)
-
-    def close(self) -> None:
-        self.kill()
-        if self._process is not None:
-            self._process.wait()
-        for stream in (self._writer, self._reader):
-            with suppress(OSError, ValueError):
-                stream.close()
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+log = logging.getLogger(__name__)
 
 
 def forks() -> bool:
@@ -127,7 +35,7 @@ def forks() -> bool:
 
 
 class Pool:
-    """Keeps one counting worker ready. Each is used once, so nothing of one run reaches the next."""
+    """Keeps one fresh worker ready. Where that takes seconds, it also keeps the one that last counted."""
 
     def __init__(self, python: str, role: str = "spare") -> None:
         self.python, self._role = python, role
@@ -138,6 +46,10 @@ class Pool:
         """Several threads may take workers and retire them."""
         self._next: Future[Worker] | None = None
         self._starting: Worker | None = None
+        self._spare: Worker | None = None
+        """Without fork, the one that `_next` gives, once it has started."""
+        self._kept: tuple[Worker, bool] | None = None
+        """With whether its last count had the guard, which Linux cannot lift again."""
         self._parent: tuple[Worker, socket.socket] | None = None
         self._scratch: str | None = None
         self._learned: deque[str] = deque()
@@ -145,7 +57,7 @@ class Pool:
         """The part of `_learned` that the warm parent lacks."""
         self._imports: dict[str, None] = {}
         self._imported = 0
-        self._shut = False
+        self._shut = self._is_stopping = False
         self.packages = installed_packages()
         """As the workers know them."""
         self.followed: dict[object, object] = {}
@@ -160,7 +72,7 @@ class Pool:
             return self._scratch
 
     def _start(self, role: str, handover: socket.socket | None = None) -> Worker:
-        if self._shut:
+        if self._shut or self._is_stopping:
             raise Unusable("FlopLens is shutting down")
         self._starting = Worker.spawn(self.python, role, self.scratch(), handover)
         return self._starting
@@ -199,36 +111,75 @@ class Pool:
     def _prepare(self) -> Worker:
         if self._forks:
             return self._fork()
-        worker = self._start(self._role)
-        worker.send(self._lesson(from_nothing=True))
-        return worker.await_start()
+        spare, self._spare = self._spare, None
+        worker = spare or self._start(self._role)
+        worker.send(self._lesson(from_nothing=spare is None))
+        try:
+            self._spare = worker.await_start()
+        except Unusable:
+            if not self._is_stopping:
+                self._imports.clear()  # one of them may have taken it down
+            raise
+        return worker
 
-    def warm(self) -> None:
-        """It never blocks: a thread that is taking a worker has begun to start one."""
+    def warm(self, anew: bool = False) -> None:
+        """It never blocks: a thread that is taking a worker has begun to start one.
+
+        With `anew`, a spare that is ready takes in the latest lessons.
+        """
         if self._turn.acquire(blocking=False):
             try:
-                self._next = self._next or self._preparer.submit(self._prepare)
+                if anew or self._next is None:
+                    self._next = self._preparer.submit(self._prepare)
             finally:
                 self._turn.release()
 
     def take(self) -> Worker:
-        """Raises Unusable."""
+        """A fresh one. Raises Unusable."""
         with self._turn:
+            self._notice_installs()
             return self._take()
 
-    def _take(self) -> Worker:
+    def take_for_count(self, guarded: bool) -> Worker:
+        """One that is as good as fresh. Raises Unusable."""
+        with self._turn:
+            self._notice_installs()
+            if self._forks:
+                return self._take()
+            self._role = KEPT
+            worker = self._take_kept(guarded) or self._take()
+            return Loan(worker, guarded) if worker.role == KEPT else worker
+
+    def _take_kept(self, guarded: bool) -> Worker | None:
+        if self._kept is None:
+            return None
+        worker, was_guarded = self._kept
+        try:
+            if guarded or not was_guarded:
+                worker.await_start().is_reused = True
+                return worker
+        except Unusable as reason:
+            log.info("a worker is replaced: %s", reason)
+        finally:
+            self._kept = None
+        worker.close()
+        return None
+
+    def _notice_installs(self) -> None:
         if (packages := installed_packages()) != self.packages:
             self.stop()  # what is warm has imported the old ones
             self.packages = packages
             with self._lock:
                 self._learned.clear()
                 self.followed.clear()
+
+    def _take(self) -> Worker:
         for last_try in (False, True):
             self.warm()
             ready, self._next = self._next, None
             try:
                 assert ready is not None
-                worker = ready.result()
+                worker, self._spare = ready.result(), None
                 break
             except Unusable:
                 if last_try or self._shut:
@@ -238,16 +189,21 @@ class Pool:
         return worker
 
     def retire(self, worker: Worker, learned: str, imports: Sequence[str]) -> None:
-        worker.close()
+        if isinstance(worker, Loan) and worker.finish() and self._kept is None and not self._shut:
+            self._kept = worker.worker, worker.is_guarded
+        else:
+            worker.close()
         with self._lock:
+            is_news = not self._imports.keys() >= set(imports)
             if learned:
                 self._learned.append(learned)
                 self._untold.append(learned)
             while len(self._learned) > 1 and sum(map(len, self._learned)) > MAX_LEARNED_BYTES:
                 self._learned.popleft()
+            del self._untold[: -len(self._learned)]
             self._imports.update(dict.fromkeys(imports))
         if not self._shut and self._role != DYNAMO:
-            self.warm()
+            self.warm(anew=is_news and not self._forks)
 
     def _end_parent(self) -> None:
         parent, self._parent = self._parent, None
@@ -257,7 +213,7 @@ class Pool:
 
     def interrupt(self) -> None:
         """Ends whatever is starting, from any thread."""
-        for worker in (self._starting, self._parent and self._parent[0]):
+        for worker in (self._starting, self._parent and self._parent[0], self._kept and self._kept[0]):
             if worker:
                 worker.kill()
 
@@ -269,7 +225,11 @@ class Pool:
     def stop(self) -> None:
         """Ends every process. The next `take` starts afresh, with what has been learned."""
         waiting, self._next = self._next, None
-        while waiting is not None and not waiting.cancel():
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            kept[0].close()
+        self._is_stopping = True
+        while waiting is not None:
             self.interrupt()
             with suppress(Unusable):
                 try:
@@ -277,8 +237,9 @@ class Pool:
                 except FutureTimeout:
                     continue
             break
+        self._is_stopping = False
         self._end_parent()
-        self._starting = None
+        self._starting = self._spare = None
 
     def close(self) -> None:
         self.stop()

@@ -28,7 +28,7 @@ from floplens.worker.scenario import failures, retries, variations
 from floplens.worker.scenario.context import Context
 from floplens.worker.scenario.subject import Subject
 from floplens.worker.tracing.inventory import Scope
-from floplens.worker.tracing.simulation import Simulation
+from floplens.worker.tracing.simulation import Simulation, Stopped
 
 # These mean a mistake in the code, whatever the input.
 _CERTAIN = (NameError, SyntaxError, ImportError, SystemExit, RecursionError)
@@ -250,10 +250,14 @@ def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
         return {"outdated": True}
     simulation = Simulation(request["options"].gpu)
     simulation.process.cluster = request["options"].cluster
+    simulation.is_stopped = runtime.channel.cancelled.is_set
+    runtime.leaving.push(simulation.process.leaving)
     job, answer = Job(runtime, request, simulation), dict[str, Any]()
     try:
         with modes.simulating(simulation):
             job.run()
+    except Stopped:
+        return {}
     except CannotReload:
         answer["reloads"] = False
     except _Spent as spent:

@@ -70,7 +70,7 @@ def _fork_on_request(runtime: "Runtime", channel: Channel, handover: socket.sock
 
 
 def main(role: str, scratch: str, handover: str = "") -> NoReturn:
-    """`role` is "parent" (forks counting workers), "spare" or "dynamo" (is one), or "engine" (measures)."""
+    """`role` is "parent" (forks counting workers), "spare", "kept" or "dynamo" (is one), or "engine"."""
     channel = take_standard_streams(scratch)
     if role != "parent":
         channel.listen()
@@ -86,9 +86,9 @@ def main(role: str, scratch: str, handover: str = "") -> NoReturn:
         del os.environ["TORCHDYNAMO_DISABLE"]
     runtime = (_with_dynamo(channel) if role == "dynamo" else Runtime)(job, counting=role != "engine")
     if role == "parent":
-        channel.send("warm")
+        channel.send("ready")
         channel = _fork_on_request(runtime, channel, socket.socket(fileno=int(handover)))
         channel.listen()
     else:
-        runtime.prepare(channel.requests.get())
-    runtime.serve(channel)
+        runtime.prepare(channel.next_request())
+    runtime.serve(channel, is_kept=role == "kept")

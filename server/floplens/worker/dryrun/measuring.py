@@ -121,7 +121,7 @@ def _watch(runtime: Runtime, clock: _Clock) -> None:
 
 def handle(runtime: Runtime, request: wire.Message) -> dict[str, Any]:
     if request["device"] == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     try:
         backend = backends.select(request["device"])
     except backends.NoSuchDevice as error:

@@ -24,11 +24,10 @@ class ProjectTexts:
     @cached_property
     def _texts(self) -> dict[str, tuple[str, str]]:
         """Each also in lower case."""
-        channel, texts = self._context.runtime.channel, {}
+        texts = {}
         if project.is_installed(self._context.home.path):
             return {}
-        channel.send("listing")
-        answer = channel.requests.get()
+        answer = self._context.runtime.ask("listing")
         self.limit = answer["limit"]
         with disk.aside():
             for path in answer["files"]:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from floplens.source.project import is_within
+from floplens.worker.load import landlock
 from floplens.worker.machine.files import WRITING, disk
 
 _PATHS_CHANGED = {
@@ -35,7 +36,9 @@ _REFUSED = {
     ),
     **dict.fromkeys(("os.kill", "os.killpg"), "signal a process"),
 }
-_WATCHED = frozenset(("open", *_PATHS_CHANGED, *_REFUSED))
+_ALTERING = ("object.__setattr__", "object.__delattr__")
+_UNSEEN = ("ctypes.dlopen", "ctypes.dlsym", "sys.addaudithook")
+_WATCHED = frozenset(("open", *_PATHS_CHANGED, *_REFUSED, *_ALTERING, *_UNSEEN))
 
 
 class Refused(PermissionError):
@@ -46,14 +49,33 @@ class Refused(PermissionError):
 class Guard:
     def __init__(self, scratch: str) -> None:
         self.scratch = os.path.realpath(scratch)
-        self.active = False
+        self.active = self.is_confined = False
+        self.altered: list[object] | None = None
+        """If it is a list: the functions, classes and instances whose code, defaults or class were set."""
+        self.unseen = ""
+        """The last event after which nobody can tell what the process is like."""
 
     def install(self) -> None:
         def audit(event: str, args: tuple[Any, ...]) -> None:
-            if event in _WATCHED and self.active:
+            if event not in _WATCHED:
+                return
+            if event in _ALTERING:
+                if self.altered is not None:
+                    self.altered.append(args[0])
+            elif event in _UNSEEN or (event in _REFUSED and not self.active):
+                self.unseen = event
+            elif self.active:
                 self._check(event, args)
 
         sys.addaudithook(audit)
+
+    def confine(self, folders: list[str]) -> None:
+        """For good, where the system can: native code too changes no file outside them."""
+        if not self.is_confined:
+            unseen = self.unseen
+            with disk.aside():
+                self.is_confined = landlock.allow_changes_only_in(folders)
+            self.unseen = unseen
 
     def lift(self) -> None:
         self.active = disk.is_protected = False

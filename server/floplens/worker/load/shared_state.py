@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
@@ -12,19 +12,19 @@ from torch import nn
 
 _ABSENT = object()
 _Owner = TypeVar("_Owner")
-_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _attribute(owner: object, name: str) -> _Setting:
+def _attribute(owner: object, name: str) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-def _switch(name: str) -> _Setting:
+def _switch(name: str) -> Setting:
     cuda = torch.backends.cuda
     return getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}")
 
 
-def _table(table: Any) -> _Setting:
+def _table(table: Any) -> Setting:
     def write(entries: dict[Any, Any]) -> None:
         table.clear()
         table.update(entries)
@@ -32,7 +32,7 @@ def _table(table: Any) -> _Setting:
     return partial(dict, table), write
 
 
-_SETTINGS: list[_Setting] = [
+SETTINGS: list[Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (lambda: torch.get_default_device(), lambda _: torch.set_default_device(None)),
     (torch.get_num_threads, torch.set_num_threads),
@@ -61,8 +61,8 @@ _SETTINGS: list[_Setting] = [
 class SharedState:
     """As it is when this is made."""
 
-    def __init__(self) -> None:
-        self._values = [read() for read, _ in _SETTINGS]
+    def __init__(self, settings: Sequence[Setting] = SETTINGS) -> None:
+        self._settings, self._values = settings, [read() for read, _ in settings]
         self._patched: dict[tuple[Any, str], object] = {}
 
     def before_setting(self, owner: _Owner, name: str) -> _Owner:
@@ -74,6 +74,12 @@ class SharedState:
                 self._patched.setdefault((owner, name), vars(owner).get(name, _ABSENT))
         return owner
 
+    def is_unchanged(self) -> bool:
+        try:
+            return [read() for read, _ in self._settings] == self._values
+        except (RuntimeError, OSError):
+            return False
+
     def restore(self) -> bool:
         """False if something stays changed, as when code mixes torch's two ways of setting TF32."""
         while self._patched:
@@ -81,7 +87,7 @@ class SharedState:
             if vars(owner).get(name, _ABSENT) is not value:
                 delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
         is_whole = True
-        for (read, write), value in zip(_SETTINGS, self._values, strict=True):
+        for (read, write), value in zip(self._settings, self._values, strict=True):
             try:
                 if read() != value:
                     write(value)

@@ -49,6 +49,10 @@ class Disk:
         self.scratch, self._beside, self.reads = os.path.realpath(scratch), beside, {}
         self.forget_changes()
 
+    def stop(self) -> None:
+        self.forget_changes()
+        self.scratch, self.reads = "", {}
+
     def forget_changes(self) -> None:
         if self._is_changed:
             with self.aside():

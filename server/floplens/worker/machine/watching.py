@@ -7,7 +7,7 @@ from torch import nn
 
 from floplens.worker.machine.cuda import running
 from floplens.worker.tracing.layers import note_where_built
-from floplens.worker.tracing.simulation import current
+from floplens.worker.tracing.simulation import Stopped, current
 
 _CALLER = 2
 """The depth of the frame that has called a patched function."""
@@ -15,6 +15,8 @@ _CALLER = 2
 
 def call_layer(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     simulation: Any = current.simulation
+    if simulation.is_stopped():
+        raise Stopped
     if simulation.doubles:
         module = simulation.doubles.get(id(module), module)
     if simulation.layers is None:
@@ -23,6 +25,8 @@ def call_layer(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -
 
 
 def build_layer(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    if running().is_stopped():
+        raise Stopped
     original(module, *args, **kwargs)
     note_where_built(module, sys._getframe(_CALLER))
 

@@ -3,19 +3,20 @@
 import os
 import queue
 import shutil
-import signal
-import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, NoReturn
 
 from floplens.protocol import wire
+from floplens.worker.process import system
 
 
 class Channel:
     def __init__(self, reader: IO[bytes], writer: IO[bytes], scratch: str) -> None:
         self.reader, self.writer, self.scratch = reader, writer, scratch
-        self.requests: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        self._next: wire.Message | None = None
         self.cancelled = threading.Event()
         self.before_cleaning_up: Callable[[], None] = lambda: None
 
@@ -25,17 +26,23 @@ class Channel:
         except OSError:
             self.abandon()
 
+    def has_request(self, within_s: float) -> bool:
+        with suppress(queue.Empty):
+            self._next = self._next or self._requests.get(timeout=within_s)
+        return self._next is not None
+
+    def next_request(self) -> wire.Message:
+        request, self._next = self._next or self._requests.get(), None
+        return request
+
     def listen(self) -> None:
         """Reads on another thread, so that the host's end is noticed while user code runs."""
 
         def read() -> None:
             try:
                 while (message := wire.receive_request(self.reader)) is not None:
-                    if message["do"] == "cancel":
-                        self.cancelled.set()
-                    else:
-                        self.cancelled.clear()
-                        self.requests.put(message)
+                    self.cancelled.set() if message["do"] == "cancel" else self.cancelled.clear()
+                    self._requests.put(message)
             finally:
                 self.abandon()
 
@@ -45,9 +52,7 @@ class Channel:
         """A host ends its workers before it closes their channels, so this one has died: clean up for it."""
         self.before_cleaning_up()
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if sys.platform != "win32" and os.getpgid(0) == os.getpid():
-            os.killpg(0, signal.SIGKILL)
-        os._exit(0)
+        system.end()
 
 
 def take_standard_streams(scratch: str) -> Channel:

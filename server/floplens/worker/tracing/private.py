@@ -1,9 +1,10 @@
 """The private parts of torch that a simulation depends on, apart from operator schemas and module tables."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
+from itertools import product
 from operator import or_
 from types import FunctionType
 from typing import Any
@@ -43,6 +44,7 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 parameter_hooks: dict[int, Any] = torch.nn.modules.module._global_parameter_registration_hooks
 NO_TORCH_FUNCTION: object = _C._disabled_torch_function_impl
 HigherOrderOperator: type = torch._ops.HigherOrderOperator
+OPERATOR_TYPES = (type(torch.ops), torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
 _is_autocasting, _is_inference_mode = _C._is_any_autocast_enabled, _C.is_inference_mode_enabled
 _fp32_precision = getattr(_C, "_get_fp32_precision_getter", None)
 _PRECISION_NAMES = {"matmul": "matmul", "convolution": "conv", "recurrent": "rnn"}
@@ -221,6 +223,67 @@ def register_our_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
     for name, kernel in kernels.items():
         library.impl(name, kernel, _OUR_KEY_NAME)
     return library
+
+
+def destroy_libraries(libraries: Iterable[Any]) -> None:
+    """Takes their operators and kernels out of the dispatcher."""
+    for library in reversed(list(libraries)):
+        kernels = [each.split("/") for each in library._op_impls] if library.m is not None else []
+        library._destroy()
+        # The C++ holds on to a kernel in Python until another takes its place.
+        for namespace, name, key in kernels:
+            other = _C._dispatch_library("IMPL", namespace, "")
+            other.impl(name, key or "CompositeImplicitAutograd", int)
+            other.reset()
+
+
+def operator_names() -> set[str]:
+    return set(_C._dispatch_get_all_op_names())
+
+
+def python_kernels() -> set[str]:
+    return set(torch.library._impls)
+
+
+_SWITCHES = """_get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_deterministic_fill_uninitialized_memory
+    _get_math_sdp_allow_fp16_bf16_reduction _get_sdp_priority_order _get_qengine _get_nnpack_enabled
+    _get_autograd_fallback_mode _get_dtensor_allow_implicit_replication _is_fwd_grad_enabled
+    _is_multithreading_enabled _is_view_replay_enabled is_autocast_cache_enabled""".split()
+
+
+def native_settings() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """The getter and the setter of each further switch that bears on which operators run."""
+    named = [(name, name.replace("get_", "set_").replace("is_", "set_")) for name in _SWITCHES]
+    named += [
+        (f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in ("cudnn", "overrideable")
+    ]
+    pairs = [
+        (getattr(_C, get), getattr(_C, put)) for get, put in named if hasattr(_C, get) and hasattr(_C, put)
+    ]
+    for device in ("cpu", "cuda"):
+        pairs.append((partial(_C.get_autocast_dtype, device), partial(_C.set_autocast_dtype, device)))
+        pairs.append((partial(_C.is_autocast_enabled, device), partial(_C.set_autocast_enabled, device)))
+    if _fp32_precision is not None:
+        kinds = product(("cuda", "mkldnn"), ("all", *_PRECISION_NAMES.values()))
+        for kind in (("generic", "all"), *kinds):
+            pairs.append((partial(_fp32_precision, *kind), partial(_C._set_fp32_precision_setter, *kind)))
+    return pairs
+
+
+def native_modes() -> tuple[object, ...]:
+    """What a `with` block that was never left would leave on this thread."""
+    return (
+        repr(_C._dispatch_tls_local_include_set()),
+        repr(_C._dispatch_tls_local_exclude_set()),
+        function_mode_count(),
+        subclasses_on(),
+        surroundings(),
+        is_faking(),
+        _C._autograd._profiler_enabled(),
+        _C._autograd._saved_tensors_hooks_is_enabled(),
+        (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
+        torch.sparse.check_sparse_tensor_invariants.is_enabled(),
+    )
 
 
 def with_our_kernels() -> Any:

@@ -55,11 +55,21 @@ REPLAYS: dict[Hashable, Any] = {}
 """See `replay.py`. An empty one marks a call that cannot have any."""
 _learned: dict[Hashable, Shapes] = {}
 _learned_replays: dict[Hashable, Any] = {}
+_of_the_project: list[Hashable] = []
+TABLES = (SHAPES, REPLAYS)
 
 
 def forget() -> None:
     SHAPES.clear()
     REPLAYS.clear()
+
+
+def keep_only_learned() -> None:
+    """Forgets the shapes that an edit could change. Call it before any other count in this process."""
+    while _of_the_project:
+        SHAPES.pop(_of_the_project.pop(), None)
+    if len(SHAPES) + len(REPLAYS) > MAX_ENTRIES:
+        forget()
 
 
 def learn_replay(key: Hashable, replay: Any) -> None:
@@ -169,4 +179,6 @@ def learn(
     shapes = SHAPES[key] = Shapes(described, kernel, largest[True], largest[False])
     if operator.builtin and operator.qualified_name not in FORMULAS:
         _learned[key] = shapes
+    else:
+        _of_the_project.append(key)
     return shapes

@@ -73,6 +73,10 @@ class Observation:
     """Whether it was allowed, for each kind of kernel that asked."""
 
 
+class Stopped(BaseException):
+    """Nobody wants the figures any more."""
+
+
 class _Current(threading.local):
     simulation: "Simulation | None" = None
 
@@ -111,6 +115,8 @@ class Simulation:
         self.doubles: dict[int, Any] = {}
         """By the id of a live model's layer or tensor, what runs in its place."""
         self.on_import: Callable[[str], None] = lambda name: None
+        self.is_stopped: Callable[[], bool] = bool
+        """Once it says so, building or calling a layer raises Stopped."""
         self.checks_made_up_indices = False
         self.peak_from_row = 0
         """Where the code has last reset the statistics of memory."""

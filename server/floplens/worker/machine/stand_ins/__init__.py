@@ -1,7 +1,8 @@
 """Packages that need a GPU to install or to import, as far as counting needs them."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -23,7 +24,7 @@ class StandIns(MetaPathFinder, Loader):
             return None
         real, package = PathFinder.find_spec(name, path), name.partition(".")[0]
         if name == package:
-            if package in _ONLY_IF_ABSENT if real else current.simulation is None or _is_probed():
+            if package in _ONLY_IF_ABSENT if real else current.simulation is None or _wants_the_truth():
                 return None
         elif getattr(sys.modules.get(package), "__loader__", None) is not self:
             return None
@@ -38,9 +39,24 @@ class StandIns(MetaPathFinder, Loader):
                 __import__(name)
 
 
-def _is_probed() -> bool:
-    """Code that only looks for a package gets the truth, since it may go on to any part of it."""
+@contextmanager
+def hidden() -> Iterator[None]:
+    """From a library that is being imported. Many take a Triton that can be imported to be whole."""
+    names = [name for name in MODULES if name.startswith(_ONLY_IF_ABSENT) and name in sys.modules]
+    ours = {name: sys.modules.pop(name) for name in names if _is_stand_in(sys.modules[name])}
+    try:
+        yield
+    finally:
+        sys.modules.update(ours)
+
+
+def _is_stand_in(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), StandIns)
+
+
+def _wants_the_truth() -> bool:
+    """torch does, and code that only looks for a package, since either may go on to any part of it."""
     frame: Any = sys._getframe()
     while frame.f_globals.get("__name__", "").startswith(("floplens.", "importlib._", "_frozen_importlib")):
         frame = frame.f_back
-    return frame.f_globals.get("__name__") == "importlib.util"  # type: ignore[no-any-return]
+    return str(frame.f_globals.get("__name__")).startswith(("importlib.util", "torch."))
