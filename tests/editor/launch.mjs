@@ -99,6 +99,7 @@ export async function launch({
     // conda's launcher runs the first `node` on PATH.
     PATH: path.dirname(codeServer) + path.delimiter + process.env.PATH,
     XDG_DATA_HOME: inHome("xdg"),
+    XDG_CACHE_HOME: inHome("cache"),
     EXTENSIONS_GALLERY: "{}",
   };
   // These would override the address, hand the call to an outer VS Code, or offer another interpreter.

@@ -280,3 +280,12 @@ def test_what_a_script_does_to_its_model_has_the_commands_values(found, setting)
         {"train.py": script, "README.md": "Run `python train.py --data d --width 32 --head 7` to train."}
     )
     assert own["params"] == (3 + 1) * 32 + (32 + 1) * 7
+
+
+@pytest.mark.parametrize(("stated", "length"), [(8192, 8192), (131072, 128)])
+def test_the_longest_context_that_a_model_allows_is_not_its_input(found, stated, length):
+    model = (
+        "class Net(nn.Sequential):\n    def __init__(self):\n        super().__init__(nn.Embedding(99, 8))"
+    )
+    script = f"from model import Net\ncontext_length = {stated}\nnet = Net()"
+    assert found({"train.py": script}, model)["shape"] == [1, length]

@@ -49,17 +49,17 @@ export function notebooks(world) {
     await line("WIDTH = 200").click();
     await editor.replaceLine("WIDTH = 300");
     await expect.poll(() => editor.hint("x = self.body")).toContain("4×300");
-    await line("x = self.body").click({ position: { x: 70, y: 8 } });
-    await expect.poll(() => editor.hover()).toContain("4×300");
-
-    await editor.showPanel("Lines");
-    await editor.panel.getByText("return self.head(x)").click();
-    await expect.poll(() => editor.panel.locator("body").innerText()).toMatch(/cell 4\s*:9/);
-    await expect.poll(() => editor.hover()).toMatch(/Shape\s4×10\b/);
 
     await line("self.head = ").click({ position: { x: 70, y: 8 } });
     await editor.replaceLine("self.head = nn.Linear(7, 10)");
     await expect.poll(() => editor.read("errors")).toEqual(["return self.head(x)"]);
+    await editor.replaceLine("self.head = nn.Linear(WIDTH, 20)");
+    await expect.poll(() => editor.read("errors")).toEqual([]);
+
+    await editor.showPanel("Lines");
+    await expect.poll(() => editor.panel.locator("body").innerText()).toMatch(/cell 4\s*:9/);
+    await editor.panel.getByText("return self.head(x)").click();
+    await expect.poll(() => editor.hover()).toMatch(/Shape\s4×20\b/);
   });
 
   test("a notebook has the interpreter of its kernel, and its folder's files keep theirs", async () => {

@@ -11,6 +11,8 @@ from floplens.source.shapes import Written
 from floplens.worker.guess.guesses import FLOAT, INDEX, Guess, Option, one
 
 MAX_GUESSED_LENGTH = 4096
+MAX_SCRIPTS_TOKENS = 32768
+"""More are the most that a language model allows, and not what it is run on."""
 _modules: Any = nn.modules
 
 
@@ -56,7 +58,8 @@ class Facts:
         self.has_table = bool(tables)
         lengths = (v for k, v in self.named.items() if words.LENGTH.match(k) and type(v) is int)
         self.length = next((n for n in lengths if 1 < n <= MAX_GUESSED_LENGTH), words.USUAL_LENGTH)
-        self.length = sizes["seq_len"][0] if "seq_len" in sizes else self.length
+        if "seq_len" in sizes and not (tables and sizes["seq_len"][0] > MAX_SCRIPTS_TOKENS):
+            self.length = sizes["seq_len"][0]
         self.sides = self._sides()
         is_series = {"seq_len", "enc_in"} <= sizes.keys()
         self.scripts = [one(FLOAT, 1, self.length, sizes["enc_in"][0])] if is_series else []
