@@ -42,7 +42,7 @@ def _settings() -> list[Setting]:
         (sys.gettrace, sys.settrace),
         (gc.isenabled, lambda _: gc.disable()),
         (partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
-        *((partial(signal.getsignal, each), partial(signal.signal, each)) for each in signal.Signals),
+        *((partial(signal.getsignal, each), partial(signal.signal, each)) for each in signal.valid_signals()),
     ]
 
 
