@@ -289,3 +289,45 @@ def test_the_longest_context_that_a_model_allows_is_not_its_input(found, stated,
     )
     script = f"from model import Net\ncontext_length = {stated}\nnet = Net()"
     assert found({"train.py": script}, model)["shape"] == [1, length]
+
+
+def test_a_profiler_that_is_only_imported_does_not_put_a_smoke_test_first(found):
+    model = "try: import thop\nexcept ImportError: pass\n" + MODEL + SMOKE
+    assert found({"evaluate.py": "from model import Net\nnet = Net(12)"}, model)["model"] == "Net(12)"
+
+
+def test_a_factory_for_an_older_timm_is_followed(found):
+    model = MODEL + "from timm.models import register_model\n@register_model\n"
+    model += "def own_net(pretrained=False, classes=3):\n    return Net(9, classes)"
+    script = "import timm, model\nnet = timm.create_model('own_net', classes=5)"
+    assert found({"train.py": script}, model)["model"] == "Net(9, 5)"
+
+
+def test_a_class_of_settings_gives_the_images_size(found):
+    script = "from model import Net\nclass CFG:\n    input_size_h, input_size_w = 96, 80\nnet = Net(5)"
+    assert found({"train.py": script})["shape"] == [1, 3, 96, 80]
+
+
+def test_a_clip_of_poses_has_the_axes_that_its_model_names(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, num_point=25, num_person=2, in_channels=3):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(num_person * in_channels * num_point)
+
+        def forward(self, x):
+            N, C, T, V, M = x.size()
+            return self.norm(x.permute(0, 4, 3, 1, 2).reshape(N, M * V * C, T))
+    """
+    script = "from model import Net\nfeeder = {'window_size': 64}\nnet = Net(18)"
+    assert found({"train.py": script}, model)["shape"] == [1, 3, 64, 18, 2]
+
+
+def test_a_waveform_gets_the_samples_that_its_pooling_needs(found):
+    model = """
+    class Net(nn.Module):
+        def forward(self, x):
+            x = x.unsqueeze(1).abs().exp().sqrt()
+            return F.max_pool1d(F.max_pool1d(x, 100), 100)
+    """
+    assert found({}, model)["shape"] == [1, 16000]

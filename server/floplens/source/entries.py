@@ -32,9 +32,14 @@ MAX_VARIANTS = 40
 MAX_CONFIG_BYTES = 2**16
 
 _CONFIG_PATH = re.compile(r"(conf|cfg|option|recipe|exp|hparam|setting|preset)\w*[/\\].*\.py$", re.IGNORECASE)
-_TRAINING = re.compile(r"train|^(main|run|fit|finetune)(?!_(test|eval|infer|demo))", re.IGNORECASE)
+_TRAINING = re.compile(
+    r"train(?!ed)|^(main|run|fit|finetune)(?!_(test|eval|infer|demo|download))", re.IGNORECASE
+)
 _USING = re.compile(r"test|eval|infer|demo|predict|export|convert|sampl|generat|detect|visual|debug|tiny|toy")
 _PROFILER = re.compile(r"\b(ptflops|thop|fvcore|torchinfo|torchsummary|torchstat|calflops|torchprofile)\b")
+_PROFILES = re.compile(
+    r"^[^#\n]*(profil|summary|complexity|count|flop|\bstat)\w*\(", re.IGNORECASE | re.MULTILINE
+)
 _PLACEHOLDER = re.compile(r"\$?\{[^}]*}|\$\w+|<[^>]*>|\[[^]]*]|\b[A-Z_]{4,}\b|x{3,}")
 _VARIANT = re.compile(r"--\w*(model|arch|net|name|size|variant)")
 _RUNS = re.compile(r"__main__|parse_args\(|^[\w.]+ *= *[\w.]+\(|^(for|with) ", re.MULTILINE)
@@ -160,7 +165,8 @@ class Entries:
                 continue
             trains = self._trains(path) and bool(re.search(r"\.(backward|fit)\(", content) or path != own)
             usual = MAIN_BLOCK if path == own else OTHER_SCRIPT
-            rank = DEFAULTS if trains else PROFILING if _PROFILER.search(content) else usual
+            profiles = _PROFILER.search(content) and _PROFILES.search(content)
+            rank = DEFAULTS if trains else PROFILING if profiles else usual
             has_argv = bool(configs) and "sys.argv[1]" in content
             folder = (
                 self._home.root

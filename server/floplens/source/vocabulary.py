@@ -19,6 +19,14 @@ LENGTH = re.compile(
 
 SERIES = re.compile(r"^(enc_in|c_in|in(put)?_(channels|chans)|n(um)?_?(vars|variables|features|series))$")
 
+SKELETON = {
+    "j": re.compile(r"^(n|num)_?(joints?|point|nodes?)(_in)?$"),
+    "m": re.compile(r"^(n|num)_?persons?$"),
+    "t": re.compile(r"^(n_|num_)?frames?$|^window_size$"),
+    "c": re.compile(r"^in_(chans|channels|features)$"),
+}
+"""By the letter that an axis of a clip of poses usually has, what its size is called."""
+
 _SIZES = [
     (r"vocab|n_?tok(en)?s?$|num_(text_)?tokens|n_words|num_words|num_embed(dings)?$", USUAL_WORDS),
     (r"class(es)?$|n_?cls|labels$|n_?categories|num_outputs", 1000),

@@ -59,3 +59,9 @@ def stand_in_for_configargparse() -> None:
     if importlib.util.find_spec("configargparse") is None:
         module = sys.modules["configargparse"] = ModuleType("configargparse")
         vars(module).update(ArgumentParser=_WithConfigFile, ArgParser=_WithConfigFile)
+
+
+def without_newer_ones(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gives a factory of timm's registry, to which timm then passes no argument that is None."""
+    factory = original(*args, **kwargs)
+    return lambda **given: factory(**{name: value for name, value in given.items() if value is not None})

@@ -150,6 +150,8 @@ class Job:
             Patch("argparse", "ArgumentParser.error", returning(None), "Or some that are gone"),
             Patch("yaml", "load", lambda original, stream, Loader=None:
                   original(stream, Loader or import_module("yaml").FullLoader), "It once needed no loader"),
+            Patch("timm.models._factory", "model_entrypoint", arguments.without_newer_ones,
+                  "A factory written for an older timm lacks those that it now passes"),
             Patch("time", "sleep", returning(None), "Nothing is waited for"),
             Patch("torch.autograd", "_engine_run_backward", self._finish, "Nothing is trained"),
             Patch("cv2", "imwrite imshow namedWindow waitKey VideoCapture VideoWriter",

@@ -27,7 +27,10 @@ _TRANSFORM, _DATA_SET, _NAMED, _NAMED_FOR_TESTING = range(4)
 
 
 def _fields(value: Any) -> Iterator[tuple[str, Any]]:
-    is_opaque = isinstance(value, (nn.Module, type(re))) or callable(value)
+    is_settings = isinstance(value, type) and vocabulary.CONFIG.match(
+        value.__name__.replace("Config", "_config")
+    )
+    is_opaque = isinstance(value, (nn.Module, type(re))) or (callable(value) and not is_settings)
     with suppress(Exception):
         fields = value if isinstance(value, Mapping) else {} if is_opaque else vars(value)
         for key in islice(list(fields), MAX_FIELDS):
@@ -83,6 +86,8 @@ class Sizes:
                     self._offer("image_size", rank, _sides(value))
                 if vocabulary.LENGTH.match(name) and type(value) is int and value > 1:
                     self._offer("seq_len", rank, [value])
+                if vocabulary.SKELETON["t"].match(name) and type(value) is int and value > 1:
+                    self._offer("frames", rank, [value])
                 if vocabulary.SERIES.match(name) and type(value) is int and name != "in_channels":
                     self._offer("enc_in", rank, [value])
                 if _SECONDS.match(name) and 0 < numbers.get(name, 0) < 100:

@@ -35,6 +35,15 @@ def weaker(*origins: Origin) -> Origin:
     return GUESSED if GUESSED in origins else FOUND if FOUND in origins else GIVEN
 
 
+def _literal(node: ast.expr) -> Any:
+    """Or None. A call, such as that of a config, gives its keywords."""
+    if isinstance(node, ast.Call):
+        return {each.arg: _literal(each.value) for each in node.keywords}
+    with suppress(ValueError, TypeError):
+        return ast.literal_eval(node)
+    return None
+
+
 def _constructor_arguments(scenario: Scenario, model: nn.Module) -> dict[str, Any]:
     """The literal ones, and the defaults of the others."""
     parameters = signature_of(type(model))[1]
@@ -45,9 +54,7 @@ def _constructor_arguments(scenario: Scenario, model: nn.Module) -> dict[str, An
         positional = zip(known, call.args, strict=False) if direct else ()
         known = known if direct else {}
         for name, node in [*positional, *((keyword.arg, keyword.value) for keyword in call.keywords)]:
-            known[name or ""] = None
-            with suppress(ValueError, TypeError):
-                known[name or ""] = ast.literal_eval(node)
+            known[name or ""] = _literal(node)
     return known
 
 

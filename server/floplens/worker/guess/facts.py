@@ -166,6 +166,18 @@ class Facts:
         options += [*self.of_kind("1d", self.channels), one(FLOAT, 1), *self.of_kind("3d", self.channels)]
         return options + self.of_kind("ids", self.table)[1:] + [one(FLOAT, 1, 8, self.length, 64)]
 
+    def poses(self, axes: Sequence[str]) -> list[Option]:
+        """For an argument whose axes are named as in `N, C, T, V, M = x.shape`."""
+        letters = [{"v": "j", "f": "t"}.get(axis, axis) for axis in axes[1:]]
+        sizes = {"t": self.length, "c": 3 if "m" in letters else 2, "m": 1}
+        for letter, pattern in words.SKELETON.items():
+            named = (
+                value for name, value in self.named.items() if pattern.match(name) and type(value) is int
+            )
+            sizes |= {letter: size} if (size := next(named, 0)) else {}
+        is_known = "j" in letters and sizes.keys() >= set(letters)
+        return [one(FLOAT, 1, *(sizes[letter] for letter in letters))] if is_known else []
+
     def _series(self) -> int | None:
         """How many channels its constructor has been told that the input has."""
         named = (value for name, value in self.named.items() if words.SERIES.match(name))

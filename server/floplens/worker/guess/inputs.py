@@ -183,7 +183,7 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
         if optional and parameter.default is not None:
             continue
         options = [facts.written(written[name], name)] if name in written else []
-        options += facts.scripts * (position == 0)
+        options += facts.poses(usage.axes) + facts.scripts * (position == 0)
         options += [Option("0")] if method != "forward" and words.STEP_NUMBER.match(name) else []
         options += [Option(repr(value).replace("{", "{{").replace("}", "}}")) for value in usage.strings[:3]]
         containers = _containers(usage, annotation, tensors, facts, classifies)

@@ -20,10 +20,11 @@ from floplens.worker.guess.changes import (
     spatial,
     time_first,
     to_match,
+    with_axes,
 )
 from floplens.worker.guess.clues import Clue, clues, frames_of
 from floplens.worker.guess.facts import Facts
-from floplens.worker.guess.guesses import Argument, Guess, render
+from floplens.worker.guess.guesses import FLOAT, Argument, Guess, render
 from floplens.worker.guess.trial import Found
 
 MAX_TRIES = 400
@@ -31,6 +32,8 @@ MAX_COST = 8
 """How far-fetched a guess may be that got no further than the one that it came from."""
 MAX_ELEMENTS = 2**30
 OTHER_SIDES = (256, 32, 64, 128, 512)
+WAVES = (16000, 64000)
+"""Lengths for a single channel that has run out of samples."""
 
 
 def _failing_lines(found: Found) -> list[tuple[str, int]]:
@@ -141,6 +144,15 @@ class InputSearch:
                     self._offer(progress, -1, solved)
             for position, side in enumerate(OTHER_SIDES if len(main.shape) > 3 else ()):
                 self._offer(progress, cost + 4 + position, scaled(chosen, main, side))
+        if not hints and progress > 2 and (wave := tensors.get((0, 0))) and not wave.fixed:
+            for position, length in enumerate(
+                WAVES if wave.kind == FLOAT and prod(wave.shape[:-1]) == 1 else ()
+            ):
+                self._offer(
+                    progress,
+                    cost + 1 + position,
+                    replaced(chosen, (0, 0), with_axes(wave, [len(wave.shape) - 1], length)),
+                )
         wanted = self._for_failing_layer(found)
         for rank, place in enumerate(suspects[:4]):
             tensor = tensors[place]

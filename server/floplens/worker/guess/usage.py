@@ -35,6 +35,8 @@ class Usage:
     exactly: bool = False
     rank: int | None = None
     """From unpacking its shape, or permuting its axes."""
+    axes: list[str] = field(default_factory=list)
+    """The names into which its shape is unpacked, in lower case."""
     called: bool = False
     builds: bool = False
     """It is called in the function itself, as a class of layer would be."""
@@ -121,6 +123,7 @@ def _read(node: ast.AST, names: set[str], usage: Usage) -> None:
             usage.item_names = [dotted(part) for part in node.targets[0].elts]
         elif last_name(shaped) in ("shape", "size") and dotted(getattr(shaped, "value", None)) in names:
             usage.rank = usage.rank or count
+            usage.axes = max(usage.axes, [dotted(part).lower() for part in node.targets[0].elts], key=len)
 
 
 def usage_of(function: Callable[..., Any], name: str, whole_class: bool = False) -> Usage:
