@@ -97,7 +97,7 @@ function Answer({ asked: { method, params, reply }, view }: { asked: Asked; view
   if (reply.error)
     return (
       <p class="empty" role="alert">
-        {reply.error}
+        {reply.error.charAt(0).toUpperCase() + reply.error.slice(1)}
       </p>
     );
   if (method === "floplens/plan") return <Plans {...(reply as Planning)} />;

@@ -1,7 +1,7 @@
 /**
  * A bar at the start of each costly line, which shows its share however long the line is.
  *
- * The bars are borders beside the gutter. An icon in the gutter itself would take the click that sets a breakpoint.
+ * The bars lie in the indentation. An icon in the gutter itself would take the click that sets a breakpoint.
  */
 import {
   type DecorationRenderOptions,
@@ -24,22 +24,23 @@ const STEPS_IN_A_CHARACTER = 4;
 /** After a keystroke the hints go first, and meanwhile VS Code keeps the bars in step with the edit. */
 const PAUSE_MS = 300;
 
-/** One that is wider than its line's indentation runs beneath the code, and not behind it. */
+/** It takes no room from the line. One that is wider than the indentation runs beneath the code. */
 function barOf({ share, is_costliest }: LineShare, indentation: number): DecorationRenderOptions {
-  const width =
-    Math.ceil(Math.min(share, 1) * WIDEST_CHARACTERS * STEPS_IN_A_CHARACTER) / STEPS_IN_A_CHARACTER;
+  const steps = Math.ceil(Math.min(share, 1) * WIDEST_CHARACTERS * STEPS_IN_A_CHARACTER);
+  const width = steps / STEPS_IN_A_CHARACTER;
+  const [height, drop] = width < indentation ? ["0.65em", "0"] : ["0.2em", "-0.35em"];
   const colour = new ThemeColor(is_costliest ? "floplens.costliestLine" : "floplens.shareBar");
-  const ruler = is_costliest && { overviewRulerColor: colour, overviewRulerLane: OverviewRulerLane.Center };
-  if (width <= indentation)
-    return {
-      ...ruler,
-      isWholeLine: true,
-      borderStyle: "solid",
-      borderWidth: `0 0 0 ${width}ch`,
-      borderColor: colour,
-    };
-  const size = { width: `${width}ch`, height: "3px", margin: `0 -${width}ch -5px 0` };
-  return { ...ruler, before: { ...size, contentText: "", backgroundColor: colour } };
+  return {
+    before: {
+      contentText: "",
+      width: `${width}ch`,
+      height,
+      margin: `0 -${width}ch ${drop} 0`,
+      backgroundColor: colour,
+    },
+    overviewRulerColor: is_costliest ? colour : undefined,
+    overviewRulerLane: OverviewRulerLane.Center,
+  };
 }
 
 export function createMarks(servers: Servers): Disposable {

@@ -29,17 +29,18 @@ function readScreen() {
   });
   const codeAt = (element) => lines.find((line) => line.top >= top(element) - 2)?.code;
   const numbers = inEditors(".line-numbers");
-  const bars = inEditors(".view-overlays .cdr")
-    .map((element) => ({ element, style: getComputedStyle(element) }))
-    .filter(({ element }) => element.className.includes("TextEditorDecorationType"))
-    .map(({ element, style }) => {
-      const [red, , blue] = style.borderLeftColor.match(/\d+/g).map(Number);
+  const bars = inEditors(".view-line")
+    .flatMap((line) => [...line.querySelectorAll('[class*="TextEditorDecorationType"]')])
+    .map((element) => {
+      const [line, bar] = [element.closest(".view-line"), getComputedStyle(element, "::before")];
+      const [red, , blue] = bar.backgroundColor.match(/\d+/g).map(Number);
       return {
-        code: codeAt(element),
-        width: Number.parseFloat(style.borderLeftWidth),
+        code: codeAt(line),
+        width: Number.parseFloat(bar.width),
         isCostliest: red > blue,
       };
-    });
+    })
+    .filter(({ width }) => width);
   return {
     code: lines.map(({ code }) => code),
     lenses: inEditors(".codelens-decoration")

@@ -29,7 +29,8 @@ export function createProject() {
   const workspace = path.join(home, "project", "project.code-workspace");
   fs.writeFileSync(workspace, JSON.stringify({ folders: [{ path: "main" }, { path: "other" }] }));
 
-  const packages = packagesOf(python);
+  const find = "import importlib.util; print(importlib.util.find_spec('torch').origin)";
+  const packages = path.join(execFileSync(python, ["-c", find], { encoding: "utf8" }).trim(), "..", "..");
   const withoutTorch = emptyEnvironment(path.join(home, "without-torch"));
   const withTorch = emptyEnvironment(path.join(home, "with-torch"));
   const linked = packagesOf(withTorch);

@@ -103,7 +103,7 @@ export function interpreters(world) {
     await editor.open(inOther("other_net.py"));
     await expect.poll(netLenses).toContain(macs());
     fs.writeFileSync(project.workspace, JSON.stringify({ folders: [{ path: "main" }] }));
-    await expect.poll(netLenses).toMatch(/^▶ Profile this module\W+Count \(runs[^|]*$/);
+    await expect.poll(netLenses).toMatch(/^Count \(runs[^|]*\|\W+Profile$/);
     expect(await editor.read("notifications")).toEqual([]);
   });
 }

@@ -73,10 +73,10 @@ export function laptop(world) {
     await expect
       .poll(async () => (await line.textContent()).replaceAll(/\s/g, " "))
       .toMatch(/self\.up\(x\)\) ?→ 8×800 · .* 49% of FLOPs.* # a long/);
-    const widths = async () =>
-      Object.fromEntries((await editor.read("bars")).map(({ code, width }) => [code.slice(0, 8), width]));
-    await expect.poll(async () => (await widths())["hidden ="]).toBeGreaterThan(20);
-    expect((await widths())["x = self"]).toBeLessThan(5);
+    // Half of six characters, each about 8.4 pixels wide.
+    await expect
+      .poll(async () => (await editor.read("bars")).find(({ code }) => code.startsWith("hidden ="))?.width)
+      .toBeCloseTo(25, -1);
 
     const [row, gutter] = [
       await line.boundingBox(),

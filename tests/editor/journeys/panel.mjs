@@ -155,7 +155,7 @@ export function panel(world) {
     await editor.panel.getByRole("spinbutton", { name: "GPUs" }).fill("12");
     await editor.panel.getByRole("button", { name: "Plan", exact: true }).click();
     await expect
-      .poll(() => find('[role="alert"]').allInnerTexts())
+      .poll(() => find('[aria-label="Plan for 12 GPUs"] [role="alert"]').allInnerTexts())
       .toEqual([expect.stringContaining("nodes of 8")]);
 
     await editor.panel.getByRole("spinbutton", { name: "GPUs" }).fill("2");
