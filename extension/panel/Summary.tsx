@@ -9,7 +9,7 @@ import type { Node, Tree } from "./tree";
 import { count, duration, quantity, size } from "./units";
 
 function Totals({ view }: { view: View }) {
-  const { total, memory, target, measurement, uncounted, baseline, sureness } = view;
+  const { total, memory, target, measurement, uncounted, baseline, sureness, fit } = view;
   const least = uncounted.length ? "at least " : "";
   const growth = baseline?.growth;
   const figures = [
@@ -23,6 +23,10 @@ function Totals({ view }: { view: View }) {
         `on ${target.label}`,
         growth?.time,
       ],
+    fit?.largest_batch === 0 ? ["No batch", "fits"] : null,
+    fit?.largest_batch
+      ? [`Batch ${fit.largest_batch.toLocaleString("en")}`, "is the largest that fits"]
+      : null,
     view.run?.rate ? [view.run.rate, ""] : null,
     measurement &&
       total.measured_s !== null && [duration(total.measured_s), `measured on ${measurement.device}`],

@@ -170,7 +170,9 @@ export interface Sureness {
 export interface Fit {
   verdict: Verdict;
   text: string;
+  /** What the verdict adds to the peak. */
   details: string;
+  largest_batch: number | null;
 }
 
 export interface Measurement {

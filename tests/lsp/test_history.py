@@ -146,7 +146,7 @@ def test_a_factory_in_the_panel_stays_fresh_and_gets_a_largest_batch(show, edito
 
     def shown():
         view = buffer.request("view", name="large")
-        return not view["stale"] and "largest batch" in view["fit"]["details"] and view
+        return not view["stale"] and view["fit"]["largest_batch"] and view
 
     assert until(shown)["total"]["params"] == 6000
     buffer.request("export", name="large", path=str(tmp_path / "out.json"))

@@ -165,6 +165,7 @@ def test_a_shape_error_names_the_layer_of_a_sequential_that_set_the_size(show, r
     [
         ("AssertionError: Too long\nfor it", "The code fails: Too long"),
         ("AssertionError", "The code fails"),
+        ("table cannot take 2048. IndexError: out of range", "table cannot take 2048: out of range"),
         ("No value fits", "No value fits"),
     ],
 )

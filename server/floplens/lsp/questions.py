@@ -16,13 +16,17 @@ from floplens.protocol import editor
 from floplens.render import plans
 
 Answer = TypeVar("Answer")
+_EXCEPTION = r"\w*(?:Error|Exception)"
+
+
+def _sentence(failure: str) -> str:
+    """Its first line, without the names of exceptions."""
+    line = re.sub(rf"^{_EXCEPTION}(?=: |$)", "The code fails", failure.partition("\n")[0])
+    return re.sub(rf"\. {_EXCEPTION}(?=: |$)", "", line)
 
 
 def shown(trial: Trial) -> editor.Trial:
-    """A failure is told in a sentence, without the name of its exception."""
-    if trial.error and (raised := re.match(r"\w*(?:Error|Exception)(?:: (.*)|$)", trial.error)):
-        trial = trial._replace(error="The code fails" + f": {raised[1]}" * bool(raised[1]))
-    return cast(editor.Trial, trial._asdict())
+    return cast(editor.Trial, trial._replace(error=trial.error and _sentence(trial.error))._asdict())
 
 
 class Questions:
@@ -75,7 +79,7 @@ class Questions:
                         "label": plan.label,
                         "fits": plan.verdict == "fits",
                         "rate": plans.rate(plan),
-                        "details": plans.details(plan),
+                        "details": _sentence(plans.details(plan)),
                     }
                     for plan in found.plans
                 ],

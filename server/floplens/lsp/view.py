@@ -200,7 +200,12 @@ def view(document: Document, entry: Entry) -> editor.View:
         "run": _run(entry.run, entry, own_places) if entry.run else None,
     }
     if entry.run and entry.run.fit:
-        plain["fit"] = {"verdict": entry.run.fit.verdict, "text": runs.verdict(entry.run), "details": ""}
+        plain["fit"] = {
+            "verdict": entry.run.fit.verdict,
+            "text": runs.verdict(entry.run),
+            "details": "",
+            "largest_batch": None,
+        }
     if entry.run and entry.run.failure and not failure:
         absent = entry.run.failure
         plain["error"] = {
@@ -239,7 +244,8 @@ def view(document: Document, entry: Entry) -> editor.View:
         else {
             "verdict": model.fit.verdict,
             "text": wording.verdict(model),
-            "details": wording.after_verdict(model),
+            "details": wording.allowances(model.fit),
+            "largest_batch": model.largest_batch,
         },
         "sureness": {"brief": wording.sureness_in_brief(figures), "text": wording.sureness(figures)}
         if model.has_times and figures.total.forecast_s

@@ -178,6 +178,8 @@ class Fit(TypedDict):
     verdict: Verdict
     text: str
     details: str
+    """What the verdict adds to the peak."""
+    largest_batch: int | None
 
 
 class Measurement(TypedDict):

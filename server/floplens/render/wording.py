@@ -204,14 +204,12 @@ def verdict(model: Model) -> str:
     return f"{model.fit.verdict.capitalize()} on {model.target.label}: {sizes}"
 
 
-def after_verdict(model: Model) -> str:
+def fit(model: Model) -> str:
+    if model.fit is None:
+        return ""
     largest = model.largest_batch
     batch = {None: "", 0: "No batch fits"}.get(largest, f"The largest batch that fits is {largest}")
-    return ". ".join(filter(None, (allowances(model.fit) if model.fit else "", batch)))
-
-
-def fit(model: Model) -> str:
-    return ". ".join(filter(None, (verdict(model), after_verdict(model)))) if model.fit else ""
+    return ". ".join(filter(None, (verdict(model), allowances(model.fit), batch)))
 
 
 def span(low_s: float, high_s: float) -> str:
