@@ -316,6 +316,9 @@ def test_a_clip_of_poses_has_the_axes_that_its_model_names(found):
             self.norm = nn.BatchNorm1d(num_person * in_channels * num_point)
 
         def forward(self, x):
+            if len(x.shape) == 3:
+                N, T, VC = x.shape
+                x = x.view(N, T, -1, 3).permute(0, 3, 1, 2).unsqueeze(-1)
             N, C, T, V, M = x.size()
             return self.norm(x.permute(0, 4, 3, 1, 2).reshape(N, M * V * C, T))
     """

@@ -174,7 +174,9 @@ class Facts:
             named = (
                 value for name, value in self.named.items() if pattern.match(name) and type(value) is int
             )
-            sizes |= {letter: size} if (size := next(named, 0)) else {}
+            # A joint has a few coordinates. More channels are those of a layer further in.
+            size = next((value for value in named if letter != "c" or value < 10), 0)
+            sizes |= {letter: size} if size else {}
         is_known = "j" in letters and sizes.keys() >= set(letters)
         return [one(FLOAT, 1, *(sizes[letter] for letter in letters))] if is_known else []
 

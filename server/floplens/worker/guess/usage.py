@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -126,6 +127,11 @@ def _read(node: ast.AST, names: set[str], usage: Usage) -> None:
             usage.axes = max(usage.axes, [dotted(part).lower() for part in node.targets[0].elts], key=len)
 
 
+def _asks_rank(node: ast.stmt) -> bool:
+    test = ast.unparse(node.test) if isinstance(node, ast.If) and not node.orelse else ""
+    return bool(re.search(r"\.n?dim\b|len\(\w+\.(shape|size)", test))
+
+
 def usage_of(function: Callable[..., Any], name: str, whole_class: bool = False) -> Usage:
     """`name` may be dotted. With `whole_class`, what other methods do with a copy on `self` counts too."""
     usage, found = Usage(), source_of(function)
@@ -136,7 +142,9 @@ def usage_of(function: Callable[..., Any], name: str, whole_class: bool = False)
         dotted(n.targets[0]) for n in ast.walk(node) if isinstance(n, ast.Assign) and dotted(n.value) == name
     }
     kept.discard("")
-    rebound = (n for n in ast.walk(node) if isinstance(n, ast.Assign) and dotted(n.targets[0]) == name)
+    # A branch on its rank turns another form into the usual one, which the rest then describes.
+    usual = (n for each in node.body if not _asks_rank(each) for n in ast.walk(each))
+    rebound = (n for n in usual if isinstance(n, ast.Assign) and dotted(n.targets[0]) == name)
     until = 10**9 if whole_class else min((n.end_lineno or 0 for n in rebound), default=10**9)
     for part in ast.walk(node):
         if getattr(part, "lineno", 0) <= until:
