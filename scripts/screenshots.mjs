@@ -37,9 +37,9 @@ try {
   await editor.open(sample);
   await editor.showPanel();
   await editor.resizeSideBar(320);
-  await editor.openAt(sample, "self.head.weight =");
   await editor.page.locator(".codelens-decoration", { hasText: "GFLOPs" }).first().waitFor();
-  await editor.openAt(sample, "return self.head(");
+  // This line comes to the middle, with the class's lens still in view.
+  await editor.openAt(sample, "places = ");
   await take("editor", editor.page);
 
   await editor.statusItem.click();
