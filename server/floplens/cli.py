@@ -292,7 +292,7 @@ def _parser() -> argparse.ArgumentParser:
 
     profile = commands.add_parser("profile", help="count the models in a file or a module")
     profile.set_defaults(run=_profile)
-    profile.add_argument("source", help="a .py file, or the name of an importable module")
+    profile.add_argument("source", help="a .py or .ipynb file, or the name of an importable module")
     _add_counting_options(profile)
     _add_cluster_options(profile, "1, or as the model's own mesh says")
     profile.add_argument("--measure", action="store_true", help="also run it for real, and time it")
@@ -318,7 +318,7 @@ def _parser() -> argparse.ArgumentParser:
 
     plan = commands.add_parser("plan", help="find how to train a model on several GPUs, or how few will do")
     plan.set_defaults(run=_plan)
-    plan.add_argument("source", help="a .py file, or the name of an importable module")
+    plan.add_argument("source", help="a .py or .ipynb file, or the name of an importable module")
     plan.add_argument("--model", help="such as 'Net(10)', or only 'Net'; default: the largest in the source")
     _add_step_options(plan)
     _add_cluster_options(plan, "find the fewest that will do")
@@ -327,7 +327,7 @@ def _parser() -> argparse.ArgumentParser:
 
     diff = commands.add_parser("diff", help="show, as Markdown, what a change did to the figures")
     diff.set_defaults(run=_diff)
-    diff.add_argument("source", help="a .py file, or the earlier of two saved .json reports")
+    diff.add_argument("source", help="a .py or .ipynb file, or the earlier of two saved .json reports")
     diff.add_argument(
         "revisions",
         nargs="*",
