@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import textwrap
 
@@ -76,6 +77,8 @@ def check(session, write):
 @pytest.fixture
 def commit(write, tmp_path):
     """Commits all the files of the small project."""
+    if shutil.which("git") is None:
+        pytest.skip("git is not on PATH")
 
     def commit_all():
         git = [

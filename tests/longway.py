@@ -1,5 +1,6 @@
 """Traces a model with and without the shortcuts: the replay cache and the rules for shapes."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -14,7 +15,8 @@ from floplens.worker.tracing.inventory import Scope
 from floplens.worker.tracing.simulation import Simulation
 
 EVERYTHING = Scope(
-    lambda path: "floplens" not in path and "/torch/" not in path and "longway" not in path, bool
+    lambda path: "floplens" not in path and f"{os.sep}torch{os.sep}" not in path and "longway" not in path,
+    bool,
 )
 
 

@@ -18,7 +18,10 @@ _kernel: Any = None
 if sys.platform == "win32":
     _kernel = ctypes.WinDLL("kernel32")
     # Looked up now, since the guard takes that for the user's use of native code.
-    _kernel.TerminateProcess, _kernel.CreateTimerQueueTimer, _kernel.DeleteTimerQueueTimer  # noqa: B018
+    for (
+        _name
+    ) in "TerminateProcess CreateTimerQueueTimer DeleteTimerQueueTimer K32GetProcessMemoryInfo".split():
+        getattr(_kernel, _name)
 
 
 def _status_bytes(name: str) -> int:
