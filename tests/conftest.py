@@ -34,7 +34,7 @@ def write(tmp_path):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         start = HEADER if header and name.endswith(".py") and source else ""
-        path.write_text(start + textwrap.dedent(source), encoding="utf-8")
+        path.write_text(start + textwrap.dedent(source), encoding="utf-8", newline="\n")
         return path
 
     return write_file

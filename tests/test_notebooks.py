@@ -1,7 +1,6 @@
 """`profile`, `diff` and `run` on a notebook."""
 
 import json
-import subprocess
 
 import pytest
 
@@ -75,10 +74,9 @@ def test_a_dry_run_has_its_training_step(session, notebook, tmp_path):
     ]
 
 
-def test_it_is_compared_with_its_commit_however_large_its_outputs(notebook, tmp_path, capsys):
+def test_it_is_compared_with_its_commit_however_large_its_outputs(notebook, commit, capsys):
     path = notebook(outputs=["x" * 2**20])
-    for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m."]):
-        subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
+    commit()
     assert cli.main(["diff", str(path), "--budget", "macs=+0%"]) == 0
     notebook("Net(3)", "Net(6)")
     assert cli.main(["diff", str(path), "--budget", "macs=+0%"]) == 1

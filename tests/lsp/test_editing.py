@@ -1,11 +1,10 @@
 """The real daemon, typed into."""
 
 import random
-import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import psutil
 import torchvision
 
 from lspclient import Buffer, Editor, until
@@ -230,16 +229,17 @@ def test_half_finished_edits_never_show_old_figures_as_current(show):
     buffer.counted(f"{2 * 10 * (2000 + 20_000 + 7000) // 1000 + 2} KFLOPs")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="looks in /proc")
 def test_the_daemon_never_imports_torch_and_leaves_no_process(write, tmp_path):
     editor = Editor(tmp_path)
     try:
         Buffer(editor, write(NET)).counted()
-        assert "libtorch" not in Path(f"/proc/{editor.server.pid}/maps").read_text()
-        children = subprocess.run(["pgrep", "-P", str(editor.server.pid)], capture_output=True, check=True)
+        server = psutil.Process(editor.server.pid)
+        if sys.platform == "linux":
+            assert not any("libtorch" in mapped.path for mapped in server.memory_maps())
+        children = server.children()
     finally:
         editor.close()
-    assert not any(Path(f"/proc/{int(pid)}").exists() for pid in children.stdout.split())
+    assert children and not any(child.is_running() for child in children)
 
 
 def test_a_layer_that_a_failure_cut_short_says_so(show):

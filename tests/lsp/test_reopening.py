@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -110,11 +109,7 @@ def test_a_found_size_is_stale_once_the_project_has_a_new_script(window, write):
         assert "stale" in buffer.lens("class Net")
 
 
-def test_the_baseline_stands_until_there_is_another_commit(window, write, tmp_path):
-    def commit():
-        for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m."]):
-            subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
-
+def test_the_baseline_stands_until_there_is_another_commit(window, write, commit):
     commit()
     write(MODEL.replace("WIDTH * depth", "2 * WIDTH"))
     with window() as buffer:

@@ -39,6 +39,7 @@ WRITERS = [
     "import tokenizers as t; t.Tokenizer(t.models.BPE()).save(KEPT)",
     "torch.from_file(KEPT, shared=True, size=100).zero_()",
     "sqlite3.connect('runs.db').execute('create table runs (a)')",
+    "shutil.copy2(__file__, KEPT)",
 ]
 
 
@@ -73,7 +74,7 @@ def test_a_write_goes_to_scratch(run, statement):
         ("torch.save(x, KEPT)", "would overwrite"),
         ("os.remove(KEPT)", "would delete"),
         ("open(KEPT, 'a').write('more')", None),
-        ("(open('new.txt', 'w').write('x'), open('new.txt', 'w'), os.remove('new.txt'))", None),
+        ("(open('new.txt', 'w').write('x'), open('new.txt', 'w').close(), os.remove('new.txt'))", None),
     ],
 )
 def test_a_call_that_would_destroy_a_file_is_an_error(run, call, expected):

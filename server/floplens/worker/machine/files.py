@@ -255,6 +255,13 @@ def link(original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         disk.saved[dst] = disk.saved[src]
 
 
+def copy_natively(original: Any, src: str, dst: str, *args: Any) -> None:
+    old, new = disk.path(src, READ), disk.path(dst, REPLACE)
+    original(old, new, *args)
+    if old in disk.saved:
+        disk.saved[new] = disk.saved[old]
+
+
 def list_folder(original: Any, path: Any = os.curdir) -> Any:
     read, entries = disk.path(path or os.curdir, READ), disk.entries(_scandir, path or os.curdir)
     return original(path and read) if entries is None else [entry.name for entry in entries]

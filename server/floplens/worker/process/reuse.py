@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from floplens.source.project import is_installed
+from floplens.source.text import canonical
 from floplens.worker.load.shared_state import SETTINGS, Setting, SharedState
 from floplens.worker.process import system
 from floplens.worker.process.snapshot import Snapshot, identity
@@ -67,7 +68,7 @@ def _stays(name: str, module: object) -> bool:
     names = vars(module) if issubclass(type(module), ModuleType) else {}
     if not isinstance(file := names.get("__file__"), str):
         return name in sys.builtin_module_names
-    return "__floplens_lazy__" not in names and (is_installed(file) or not file.endswith(".py"))
+    return "__floplens_lazy__" not in names and (not file.endswith(".py") or is_installed(canonical(file)))
 
 
 def _free(young: list[Any]) -> bool:

@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from math import prod
 from operator import mul
@@ -30,23 +31,34 @@ class Layout(NamedTuple):
     """Of the smallest storage that holds it."""
 
 
-def _reserve() -> mmap.mmap:
+_LEAST_BYTES = 2**28
+_COMMIT, _RESERVE, _READ_AND_WRITE = 0x1000, 0x2000, 4
+
+
+def _reserve() -> tuple[object, int, int]:
+    """What keeps the space, its address, and how many bytes of it can be read."""
     if sys.platform == "win32":
-        # Windows charges a mapping to the page file whether or not it is touched.
-        return mmap.mmap(-1, 2**28)
+        # Windows charges all that can be read to the page file, touched or not. The rest is only kept
+        # free, so that code which goes beyond crashes, and harms no other data.
+        allocate = ctypes.WinDLL("kernel32").VirtualAlloc
+        allocate.restype = ctypes.c_void_p
+        allocate.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_ulong, ctypes.c_ulong
+        reserved = allocate(None, 2**36, _RESERVE, _READ_AND_WRITE)
+        if start := allocate(reserved, _LEAST_BYTES, _COMMIT, _READ_AND_WRITE):
+            return None, start, _LEAST_BYTES
+        raise MemoryError("Windows has no memory left to commit")
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     for bits in range(42, 28, -2):
-        try:
-            return mmap.mmap(-1, 2**bits, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-        except OSError:
-            continue
-    return mmap.mmap(-1, 2**28)
+        with suppress(OSError):
+            arena = mmap.mmap(-1, 2**bits, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+            break
+    else:
+        arena = mmap.mmap(-1, _LEAST_BYTES)
+    return arena, ctypes.addressof(ctypes.c_char.from_buffer(arena)), len(arena)
 
 
-_arena = _reserve()
-_START = ctypes.addressof(ctypes.c_char.from_buffer(_arena))
-_END = _START + len(_arena)
-_WRAP = _START + len(_arena) // 4
+_arena, _START, _size = _reserve()
+_END, _WRAP = _START + _size, _START + _size // 4
 _next = _START
 
 
