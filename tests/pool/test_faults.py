@@ -14,7 +14,7 @@ import pytest
 import floplens
 
 NET = """
-    import ctypes, os, sys, time
+    import os, sys, time
 
     class Net(nn.Module):
         def __init__(self):
@@ -25,6 +25,7 @@ NET = """
             {}
             return self.fc(x)
 """
+CRASH = "import faulthandler; faulthandler._sigsegv()"
 HEALTHY = NET.format("pass")
 
 
@@ -43,7 +44,7 @@ def macs(session, path, shape="torch.randn(1, 24)"):
         ("sys.exit(3)", "sys.exit(3)"),
         ("input()", "waits for input"),
         ("x = = 1", "SyntaxError"),
-        ("ctypes.string_at(0)", "crashed Python"),
+        (CRASH, "crashed Python"),
     ],
 )
 def test_a_failure_is_on_its_line(check, statement, words):
@@ -67,7 +68,7 @@ def test_nothing_of_one_run_reaches_the_next(session, write, statement):
 def test_a_spare_process_does_what_a_fork_does(write, monkeypatch):
     monkeypatch.setenv("FLOPLENS_FORK", "0")
     with floplens.Session() as session:
-        assert macs(session, write(NET.format("ctypes.string_at(0)")))["line"] == 13
+        assert macs(session, write(NET.format(CRASH)))["line"] == 13
         assert macs(session, write(HEALTHY)) == 24 * 7
 
 

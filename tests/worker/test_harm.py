@@ -95,7 +95,7 @@ def test_so_it_does_in_a_worker_that_is_not_forked(run, monkeypatch):
         "width = json.load(open('out/a/w.json'))",
         "f = open(KEPT, 'a'); f.write('abc'); f.close(); width = len(pathlib.Path(KEPT).read_text())",
         "log = logging.getLogger('a'); log.addHandler(logging.FileHandler('train.log')); "
-        "log.error('hello!'); width = os.path.getsize('train.log')",
+        "log.error('hello!'); width = len(open('train.log').read())",
         "os.remove(KEPT); width = 1 if os.path.exists(KEPT) else 7",
         "import tempfile; d = tempfile.TemporaryDirectory(); open(d.name + '/a', 'w'); width = 7",
     ],

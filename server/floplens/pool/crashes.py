@@ -8,6 +8,7 @@ from floplens.protocol.results import Failure
 
 TIMEOUT, CRASH, SILENT_END = "timeout", "crash", "silent end"
 
+_REPORT = re.compile(r"^(?=Timeout \(|Fatal Python error|Windows fatal exception)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
@@ -23,6 +24,8 @@ def explain(scratch: str, timeout_s: float, is_users: Callable[[str], bool]) -> 
             dump = file.read(2**20)
     except OSError:
         dump = ""
+    # On Windows an exception that was then handled leaves a report too.
+    dump = _REPORT.split(dump)[-1]
     if dump.startswith("Timeout"):
         kind, message = TIMEOUT, f"The code was still running here when its {timeout_s:g} s were up"
     elif fatal := re.match(r"(?:Fatal Python error|Windows fatal exception): (.*)", dump):
