@@ -156,7 +156,8 @@ class Loan(Worker):
         while self.has_begun and not self._is_over:
             message = self.worker.receive()
             if message is None or message["event"] == "done":
-                self._is_over, self.is_done = True, message is not None and "fault" not in message
+                self._is_over = True
+                self.is_done = message is not None and message.keys().isdisjoint(("fault", "spent"))
                 self._grace.cancel()
             if message is None or message["event"] == "importing" or not self._is_cancelled:
                 return message

@@ -127,7 +127,7 @@ class Baseline:
             gc.collect()
         for each in gc.get_objects():
             if issubclass(type(each), _CODE) and not issubclass(type(each), private.OPERATOR_TYPES):
-                raise Lasting(f"native code holds on to {each.__name__}")
+                raise Lasting(f"native code holds on to {getattr(each, '__qualname__', each.__name__)}")
         for what, reading in _readings().items():
             if reading != self._readings[what]:
                 raise Lasting(f"{what} changed")

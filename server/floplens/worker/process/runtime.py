@@ -137,6 +137,8 @@ class Runtime:
         self.stop_clock()
         for name in set(baseline.imported()).intersection(sys.builtin_module_names) if baseline else ():
             self.channel.send("importing", module=name)  # they have no file, so no loader has told of them
+        if baseline and self.guard.unseen:
+            answer["spent"] = True  # so the host ends it now, with any program that it has started
         self.channel.send("done", learned=shape_cache.export_learned(), **answer)
         FORMULAS.clear()
 
