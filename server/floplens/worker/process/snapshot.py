@@ -162,6 +162,16 @@ def _attributes(objects: list[Any]) -> Iterator[Any]:
             continue  # a proxy may have anything there
 
 
+def _cached_in(function: Any) -> dict[int, Any]:
+    """By identity. The table of a `functools.cache` is its own affair, and can only be cleared."""
+    parts = gc.get_referents(function)
+    parts = [
+        *(each for each in parts if type(each) is not dict),
+        *chain.from_iterable(chain(each, each.values()) for each in parts if type(each) is dict),
+    ]
+    return dict(zip(map(identity, parts), parts, strict=True))
+
+
 class _Walk:
     """Sorts all that an object leads to by its kind."""
 
@@ -203,19 +213,17 @@ class _Walk:
             return gc.get_referents(*objects, *tables)
         has_attributes = _dict_offset(cls) or identity(threading.local) in bases
         own = list(_attributes(objects)) if has_attributes else []
-        reached = gc.get_referents(*objects)
-        if cls is _CACHE:  # its table is its own affair, and can only be cleared
+        if cls is _CACHE:
             self.caches += objects
-            tables = [each for each in reached if type(each) is dict]
-            reached = [*(each for each in reached if type(each) is not dict), *gc.get_referents(*tables)]
-        return own + reached
+            return chain(own, *(_cached_in(each).values() for each in objects))
+        return own + gc.get_referents(*objects)
 
 
 class Snapshot:
     def __init__(self, root: object, spared: Iterable[object], spared_types: Iterable[type]) -> None:
         """What is spared is left as it comes to be, with all that only it leads to."""
         walk = _Walk(root, spared, spared_types)
-        self._misses = {each: each.cache_info().misses for each in walk.caches}
+        self._cached = {each: _cached_in(each) for each in walk.caches}
         self._chunks = [
             _Chunk(kind, objects[start : start + _CHUNK])
             for kind, objects in walk.found.items()
@@ -224,8 +232,8 @@ class Snapshot:
 
     def put_back(self) -> bool:
         """Whether there was anything to. It raises what an object raises that resists."""
-        used = [each for each, misses in self._misses.items() if each.cache_info().misses != misses]
+        used = [each for each, held in self._cached.items() if _cached_in(each).keys() != held.keys()]
         for each in used:
             each.cache_clear()
-            self._misses[each] = 0
+            self._cached[each] = _cached_in(each)
         return sum(chunk.put_back() for chunk in self._chunks) + len(used) > 0
