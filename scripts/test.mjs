@@ -1,4 +1,4 @@
-// `npm test`: every check of the project. `npm test -- mypy editor` runs only the parts named.
+// `npm test`: every check but `windows`, which needs Wine. `npm test -- mypy editor` runs only the parts named.
 import path from "node:path";
 import { python, setUp, succeeds } from "./setup.mjs";
 
@@ -6,6 +6,15 @@ const py = (...args) => succeeds(python, ["-m", ...args]);
 const node = (...args) => succeeds(process.execPath, args);
 const vitest = (project) =>
   node("node_modules/vitest/vitest.mjs", "run", "--project", project, "--reporter=verbose");
+
+// Each start of a worker takes seconds under Wine, so these are few, and are those that meet the system.
+const ON_WINDOWS = {
+  "tests/pool/test_reuse.py": ["undone_in_the_same_worker", "(next_layer and True)"],
+  "tests/pool/test_faults.py": ["(sum and still)", "killing_the_host"],
+  "tests/worker/test_harm.py": ["copy2", "rmtree"],
+  "tests/lsp/test_editing.py": ["follow_the_buffer"],
+  "tests/runs/test_commands.py": ["verdict_comes_first"],
+};
 
 const PARTS = {
   ruff: () => [py("ruff", "check"), py("ruff", "format", "--check")].every(Boolean),
@@ -16,12 +25,18 @@ const PARTS = {
   pytest: () => py("pytest", "-n", "2"),
   vitest: () => vitest("extension"),
   editor: () => node("scripts/package.mjs") && vitest("editor"),
+  windows: () => {
+    const chosen = ["-k", Object.values(ON_WINDOWS).flat().join(" or "), ...Object.keys(ON_WINDOWS)];
+    return succeeds("scripts/wine-python", ["-m", "pytest", "-p", "no:cacheprovider", ...chosen]);
+  },
 };
 
-const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(PARTS);
+const usual = Object.keys(PARTS).filter((name) => name !== "windows");
+const asked = process.argv.length > 2 ? process.argv.slice(2) : usual;
+const names = asked.flatMap((name) => (name === "all" ? Object.keys(PARTS) : name));
 const unknown = names.find((name) => !Object.hasOwn(PARTS, name));
 if (unknown) {
-  console.error(`There is no part named ${unknown}. Choose from ${Object.keys(PARTS).join(", ")}.`);
+  console.error(`There is no part named ${unknown}. Choose from all, ${Object.keys(PARTS).join(", ")}.`);
   process.exit(2);
 }
 
