@@ -1,5 +1,6 @@
 """Without fork a worker counts again, but only if nothing of the last count is left in it."""
 
+import shutil
 import textwrap
 import threading
 import time
@@ -157,6 +158,14 @@ def test_what_dies_after_the_count_changes_no_file_and_no_library(unforked, writ
     path = write(source("assert not hasattr(F, 'is_marked')\nnn.ReLU.late = Late()", top))
     assert worker_of(unforked, path) == worker_of(unforked, path)
     assert kept.read_text() == "kept"
+
+
+def test_the_projects_folder_can_be_removed_at_once(unforked, write):
+    path = write(source(), "project/model.py")
+    write("", "project/pyproject.toml")
+    worker_of(unforked, path)
+    shutil.rmtree(path.parent)
+    assert not path.parent.exists()
 
 
 def test_the_guard_can_be_lifted_after_a_count_that_had_it(unforked, write, tmp_path):

@@ -68,7 +68,8 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                cwd=scratch if sys.platform != "win32" else None,
+                # Windows removes no folder in which a process is.
+                cwd=scratch if sys.platform != "win32" else os.path.dirname(scratch),
                 env={**os.environ, **_OFFLINE, **own, **(_COUNTING if role != "engine" else {})},
                 pass_fds=descriptors,
                 start_new_session=True,

@@ -255,11 +255,9 @@ def link(original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         disk.saved[dst] = disk.saved[src]
 
 
-def copy_natively(original: Any, src: str, dst: str, *args: Any) -> None:
-    old, new = disk.path(src, READ), disk.path(dst, REPLACE)
-    original(old, new, *args)
-    if old in disk.saved:
-        disk.saved[new] = disk.saved[old]
+def copy_in_python(original: Any, src: str, dst: str, *args: Any) -> None:
+    shutil.copyfile(src, dst)
+    shutil.copystat(src, dst)
 
 
 def list_folder(original: Any, path: Any = os.curdir) -> Any:

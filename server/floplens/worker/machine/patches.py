@@ -249,7 +249,7 @@ FILES = [
     Patch("os", "open", naming("path", files.by_flags), "Likewise"),
     Patch(_OS, "stat lstat access chdir statvfs", naming("path", LOOK), "Likewise"),
     Patch("ntpath", "exists lexists isfile isdir", naming("path", LOOK), "On Windows they skip `stat`"),
-    Patch("_winapi", "CopyFile2", files.copy_natively, "There `shutil.copy2` opens no file in Python"),
+    Patch("_winapi", "CopyFile2", files.copy_in_python, "There `shutil.copy2` opens no file in Python"),
     Patch(_OS, "listdir", files.list_folder, "A folder shows the changes"),
     Patch(_OS, "scandir", files.scan_folder, "Likewise"),
     Patch(_OS, "mkdir", files.make_folder, "Changes go to scratch"),

@@ -10,7 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 from typing import IO, NoReturn
@@ -50,7 +50,7 @@ class Runtime:
         self.undo = ExitStack()
         self.leaving = ExitStack()
         """What is to be closed if the process is used again."""
-        self._job = job
+        self._job, self._folder = job, os.getcwd()
         self._deadline: float | None = None
         self._added: list[tuple[Sequence[patching.Patch], bool]] = []
         if counting:
@@ -135,6 +135,9 @@ class Runtime:
             answer = {"fault": traceback.format_exc()}
         self.guard.lift()
         self.stop_clock()
+        if baseline:
+            with suppress(OSError), disk.aside():
+                os.chdir(self._folder)  # on Windows, the caller could not remove the project's
         for name in set(baseline.imported()).intersection(sys.builtin_module_names) if baseline else ():
             self.channel.send("importing", module=name)  # they have no file, so no loader has told of them
         if baseline and self.guard.unseen:
