@@ -131,6 +131,7 @@ def test_a_typed_shape_applies_and_can_be_written_down(show):
     buffer.counted("7×20 |")
     comment = buffer.request("scenarios", name="Net")["comment"]
     assert comment == {
+        "uri": buffer.uri,
         "line": buffer.line("class Net"),
         "replaces": 0,
         "text": "# floplens: Net()(torch.randn(7, 20))\n",
