@@ -92,6 +92,8 @@ export function panel(world) {
     await editor.openAt(project.file("net.py"), "self.down(hidden)");
     await expect.poll(selected).toEqual(["down"]);
     await editor.showTab("Summary");
+    // VS Code drops a request for lenses when the editor loses the focus, and its remembered ones are no links.
+    await editor.openAt(project.file("net.py"), "self.down(hidden)");
     await editor.clickLens(`${count(100 * 200 + 200)} params`, find('.row[aria-selected="true"]', "stem"));
   });
 
