@@ -8,7 +8,6 @@ const { build } = await import("esbuild");
 const { createVSIX } = await import("@vscode/vsce");
 
 const stage = path.join(root, "build", "extension");
-const MSGPACK = "msgpack==1.2.4";
 
 function copy(from, to) {
   const filter = (file) => !/^(\.|__pycache__$)|\.(so|pyd)$/.test(path.basename(file));
@@ -21,9 +20,11 @@ function bundlePython() {
     fs.rmSync(path.join(root, libs), { recursive: true, force: true });
     const pure = ["--platform=any", "--only-binary=:all:", "--python-version=3.10", "--no-compile"];
     const pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"];
-    run(python, [...pip, ...pure, "--target", libs, "-r", requirements]);
+    const pins = fs.readFileSync(path.join(root, requirements), "utf8").match(/^\w\S+/gm);
+    const msgpack = pins.find((pin) => pin.startsWith("msgpack"));
+    run(python, [...pip, ...pure, "--target", libs, ...pins.filter((pin) => pin !== msgpack)]);
     // msgpack has no pure wheel. Any of its wheels has the pure code, which runs where the compiled part is gone.
-    run(python, [...pip, "--no-compile", "--target", libs, MSGPACK]);
+    run(python, [...pip, "--no-compile", "--target", libs, msgpack]);
   });
   copy(libs, "bundled/libs");
   copy("server/floplens", "bundled/server/floplens");

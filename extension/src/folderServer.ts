@@ -143,7 +143,8 @@ export class FolderServer {
       else await this.connect(this.interpreter);
     } catch (error) {
       this.client = undefined;
-      this.fail(`The FlopLens server did not start: ${messageOf(error)}`);
+      this.host.log.error(messageOf(error));
+      this.fail("The FlopLens server did not start. The log says why.");
     }
     this.listener.figuresChanged();
   }

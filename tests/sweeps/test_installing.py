@@ -13,6 +13,14 @@ from packaging.requirements import Requirement
 from lspclient import Buffer, Editor, until
 
 ROOT = Path(__file__).parents[2]
+NEEDED = ["torch", "cattrs", "msgpack", "pathspec", "platformdirs", "pygls", "rich"]
+TRAIN = """
+model = nn.Linear(8, 4).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(99):
+    model(torch.randn(2, 8).cuda()).sum().backward()
+    optimizer.step()
+"""
 
 
 def pip(*arguments):
@@ -49,13 +57,16 @@ def counts_in_an_editor(command, write, folder):
         buffer = Buffer(editor, write((ROOT / "samples" / "transformer.py").read_text(), header=False))
         assert until(lambda: "124M params" in buffer.lens("class GPT"))
         assert buffer.request("measure", name="GPT") == {"error": None}
+        script = Buffer(editor, write(TRAIN, "train.py"))
+        assert script.request("run", command="train.py", cwd=str(folder))["error"] is None
+        assert "Fits" in script.lens("import torch")
     finally:
         editor.close()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_package(source, write, tmp_path, tmp_path_factory):
-    scripts = environment(tmp_path_factory.mktemp("environment"), ["torch", "pygls", "rich"])
+    scripts = environment(tmp_path_factory.mktemp("environment"), NEEDED)
     pip("wheel", "--no-deps", "--wheel-dir", scripts, ROOT if source == "wheel" else f"git+{ROOT.as_uri()}")
     pip("--python", scripts / "python", "install", "--no-deps", *scripts.glob("*.whl"))
     model = write("class Net(nn.Linear): pass", "net.py")
@@ -63,6 +74,9 @@ def test_the_package(source, write, tmp_path, tmp_path_factory):
     done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert json.loads(done.stdout)["models"][0]["total"]["macs"] == 8 * 4
     assert "<style>" in (tmp_path / "page.html").read_text()
+    command = [scripts / "floplens", "run", "--json", write(TRAIN, "train.py")]
+    done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert json.loads(done.stdout)["run"]["stages"][0]["cost"]["macs"] == 2 * 2 * 8 * 4
     counts_in_an_editor([scripts / "floplens", "serve"], write, tmp_path)
 
 
