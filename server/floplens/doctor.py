@@ -59,7 +59,7 @@ def _counting(session: Session, folder: str) -> Check:
     if model.figures is None or not model.ok or model.figures.total.macs != 8 * 64 * 32:
         problem = wording.failure(model) or "the count of a linear layer is wrong"
         return Check(BROKEN, "torch", problem, "docs/limits.md lists the versions that are tested")
-    way = "forked from a warm process" if forks() else "started ahead of time"
+    way = "forked from a warm process" if forks() else "kept across counts"
     return Check(OK, "torch", f"{_version('torch')}, counting works, with workers {way}")
 
 
