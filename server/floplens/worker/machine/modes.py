@@ -169,6 +169,11 @@ def _higher_order(simulation: Simulation, function: Any, args: Any, kwargs: Any)
 
 
 def _as_it_is(simulation: Simulation, function: Any, args: Any, kwargs: Any) -> Any:
+    """A bare number is a GPU's, also to a build of torch that has no CUDA."""
+    if args and type(args[0]) is int:
+        args = torch.device("cuda", args[0]), *args[1:]
+    if type(kwargs.get("device")) is int:
+        kwargs = {**kwargs, "device": torch.device("cuda", kwargs["device"])}
     return function(*args, **kwargs)
 
 
