@@ -9,7 +9,11 @@ const vitest = (project) =>
 
 // Each start of a worker takes seconds under Wine, so these are few, and are those that meet the system.
 const ON_WINDOWS = {
-  "tests/pool/test_reuse.py": ["undone_in_the_same_worker", "(next_layer and True)", "removed_at_once"],
+  "tests/pool/test_reuse.py": [
+    "(undone and (relu or MINE or note or SIGTERM or twice))",
+    "(next_layer and True)",
+    "removed_at_once",
+  ],
   "tests/pool/test_faults.py": ["(sum and still)", "killing_the_host"],
   "tests/worker/test_harm.py": ["copy2", "rmtree"],
   "tests/lsp/test_editing.py": ["follow_the_buffer"],
