@@ -7,6 +7,7 @@ from functools import cached_property
 from floplens.protocol.reads import Reads, Stamp, stamp
 from floplens.source import project, text
 from floplens.worker.machine.files import disk
+from floplens.worker.process.runtime import MAX_IMPORT_S
 from floplens.worker.scenario.context import Context
 
 MAX_CODE_BYTES = 2**19
@@ -27,7 +28,9 @@ class ProjectTexts:
         texts = {}
         if project.is_installed(self._context.home.path):
             return {}
-        answer = self._context.runtime.ask("listing")
+        runtime = self._context.runtime
+        answer, left_s = runtime.ask("listing"), runtime.seconds_left()
+        runtime.start_clock(MAX_IMPORT_S)  # a slow disk is no part of the code's time
         self.limit = answer["limit"]
         with disk.aside():
             for path in answer["files"]:
@@ -38,6 +41,7 @@ class ProjectTexts:
                         self._stamps[path] = stamp(path)
                         source = text.read(path, self._context.buffers)
                         texts[path] = source, source.lower()
+        runtime.start_clock(left_s)
         return texts
 
     def mentioning(self, word: str) -> dict[str, str]:
