@@ -87,6 +87,7 @@ export class Servers {
       host.python.onDidChange(reconsider),
       host.python.onDidChange(() => this.followKernels()),
       workspace.onDidOpenNotebookDocument(() => this.followKernels()),
+      workspace.onDidCloseNotebookDocument(({ uri }) => this.release(uri)),
       // The user may be back from installing torch in a terminal.
       window.onDidChangeWindowState(({ focused }) => {
         if (focused && !wasFocused) void reconsider();
@@ -140,6 +141,16 @@ export class Servers {
       this.kernels.set(fileOf(uri), kernel);
     }
     if (hasChanged) await this.reassign();
+  }
+
+  /** A kernel's server ends with the last of its notebooks. */
+  private async release(closed: Uri): Promise<void> {
+    const key = this.keyFor(closed);
+    const server = this.byFolder.get(key);
+    const others = workspace.notebookDocuments.filter(({ isClosed }) => !isClosed);
+    if (!server?.kernel || others.some(({ uri }) => this.keyFor(uri) === key)) return;
+    this.byFolder.delete(key);
+    await server.dispose();
   }
 
   private folderOf(shown: Uri | undefined): WorkspaceFolder | undefined {
