@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from floplens.pool.workers import forks
 from lspclient import Buffer, Editor, until
 
 LLAMA = """import torch
@@ -83,6 +84,8 @@ def main(folder):
         until(lambda: is_current(llama, "class Llama"))
         waited = keystroke_s(llama, "class Llama", LLAMA.replace("28672", "2SIZE"))
         print(f"The same in Llama 70B: {waited * 1e3:.0f} ms")
+        if not forks():
+            return
         print(f"A worker's own memory for Llama 70B: {own_bytes_while_counting(daemon, llama) / 1e6:.0f} MB")
         time.sleep(2)
         everyone = [daemon, *daemon.children(recursive=True)]
@@ -94,6 +97,16 @@ def main(folder):
         print(f"The idle workers: {sum(p.memory_full_info().pss for p in everyone[1:]) / 1e6:.0f} MB")
 
 
+def reopening(folder):
+    for window in ("first", "second"):
+        started = time.perf_counter()
+        with closing(Editor(folder)) as editor:
+            sample = opened(editor, folder, "again.py", SAMPLE.read_text(encoding="utf-8"))
+            until(lambda sample=sample: is_current(sample, "class GPT"))
+            print(f"To the figures in a {window} window: {time.perf_counter() - started:.1f} s")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+        reopening(Path(scratch))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from floplens.source import classes, comments, project, text, vocabulary
 from floplens.source.classes import Definition
@@ -14,12 +13,12 @@ from floplens.source.inlining import HOLE
 from floplens.source.launches import DOCUMENTED, FUNCTION, MAIN_BLOCK
 from floplens.source.relations import Relations
 from floplens.source.scenario import FOUND, GUESSED, Scenario, Source, shapes_in
-from floplens.source.statements import is_main_guard
 from floplens.worker.guess.arguments import Call, Hints
 from floplens.worker.guess.calling import Caller, weaker
 from floplens.worker.guess.followed import Following
 from floplens.worker.guess.preparing import prepared, written_out
 from floplens.worker.guess.project_texts import ProjectTexts
+from floplens.worker.guess.toys import is_far_smaller, is_in_main_block
 from floplens.worker.guess.trial import Found, Trials
 from floplens.worker.guess.variants import variants
 from floplens.worker.scenario.step import Step
@@ -31,8 +30,6 @@ WORK_FOR_CONTAINERS = 40_000
 WORK_A_CLASS = 150_000
 MAX_WAYS = 5
 MAX_CONTAINERS = 3
-A_TOY = 20
-"""Has this many times fewer parameters."""
 _NO_USE = Use("", [], IN_TESTS)
 
 
@@ -133,22 +130,11 @@ class Search:
                     names.insert(names.index(name), base)
         return names
 
-    def _parameters(self, code: str) -> int:
-        model = self.trials.build(Scenario(code, within=self.within))
-        own = model.parameters() if isinstance(model, nn.Module) else ()
-        return sum(each.numel() for each in own if not is_lazy(each))
-
     def _is_toy(self, name: str, use: Use) -> bool:
-        """Whether it is the main block's, and far smaller than the class's defaults make it."""
-        blocks = [
-            range(n.lineno, (n.end_lineno or 0) + 1) for n in self.evidence.tree.body if is_main_guard(n)
-        ]
-        lines = [each.line for each in use.sources if each.file == self.home.path]
-        if not any(line in block for line in lines for block in blocks) or HOLE in use.model:
-            return False
-        usual = self.own_defaults(name)
-        return usual not in ("", use.model) and 0 < A_TOY * self._parameters(use.model) < self._parameters(
-            usual
+        return is_in_main_block(use, self.home.path, self.evidence.tree) and is_far_smaller(
+            use.model,
+            self.own_defaults(name),
+            lambda call: self.trials.build(Scenario(call, within=self.within)),
         )
 
     def _uses(self, name: str) -> Iterator[Use]:
