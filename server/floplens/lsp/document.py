@@ -174,8 +174,7 @@ class Document:
 
     def lines_in(self, uri: str) -> range:
         """Those of its text that the editor shows under that URI, counted from 0."""
-        is_cell = self.cells is not None and uri != self.uri
-        return self.cells.lines(uri) if self.cells and is_cell else range(self.text.count("\n") + 1)
+        return self.cells.lines(uri) if self.cells and uri != self.uri else range(self.text.count("\n") + 1)
 
     def for_editor(self, message: Message) -> Message:
         return self.cells.for_editor(message) if self.cells else message

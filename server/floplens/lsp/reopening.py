@@ -20,7 +20,8 @@ from floplens.lsp.scheduler import Scheduler
 from floplens.pool.counts import Count
 from floplens.protocol.reads import Reads, stamp
 from floplens.protocol.results import Result
-from floplens.source import launches, listing
+from floplens.source import listing
+from floplens.source.entries import ENDINGS
 from floplens.source.project import Home
 from floplens.store import cache, files
 
@@ -56,8 +57,7 @@ def _key(count: Count) -> object:
 
 
 def _project(home: Home, reads: Reads) -> str:
-    endings = (".py", *listing.CONFIGURATION, *launches.LAUNCHERS)
-    paths = listing.project_files(home.root, home.path, endings).files if reads.sought else ()
+    paths = listing.project_files(home.root, home.path, ENDINGS).files if reads.sought else ()
     return files.digest([(path, stamp(path)) for path in paths if path not in reads.files])
 
 

@@ -45,10 +45,9 @@ class Requests:
         return view.view(document, entry)
 
     def shares(self, params: Any) -> list[editor.LineShare]:
-        document = self.workspace.get(params.uri)
-        every, own = (
-            (shares.of_lines(document), document.lines_in(params.uri)) if document else ([], range(0))
-        )
+        if (document := self.workspace.get(params.uri)) is None:
+            return []
+        every, own = shares.of_lines(document), document.lines_in(params.uri)
         return [{**each, "line": each["line"] - own.start} for each in every if each["line"] in own]
 
     async def timeline(self, params: Any) -> editor.Timeline | None:

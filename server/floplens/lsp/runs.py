@@ -197,7 +197,7 @@ class Runs:
             if found := is_resumed and cache.recall(key, buffers, _Kept):
                 (results, texts), self.reads = found
                 run = Run(launch, results, options, target, settings.advice)
-            elif is_resumed and settings.count_on not in ("type", "save"):
+            elif is_resumed and settings.count_on == "command":
                 raise Cancelled
             else:
                 run = rerun(launch, target)

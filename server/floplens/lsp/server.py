@@ -175,9 +175,8 @@ def serve() -> None:
     logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="%(message)s")
     logging.getLogger("floplens").setLevel(logging.INFO)
     logging.getLogger("pygls").setLevel(logging.ERROR)  # it warns of each cancellation that comes too late
-    logging.getLogger("pygls.workspace").setLevel(
-        logging.CRITICAL
-    )  # and of each edit to its own copy of a cell
+    # It also reports each edit to its own copy of a cell, which we do not use.
+    logging.getLogger("pygls.workspace").setLevel(logging.CRITICAL)
     # Whole texts, because pygls would apply an edit by other rules for line ends than the editor's.
     whole = types.TextDocumentSyncKind.Full
     notebooks = types.NotebookDocumentSyncOptions(

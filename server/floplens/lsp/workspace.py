@@ -163,9 +163,9 @@ class Workspace:
                     self.recount(other, "save")
 
     def close(self, uri: str) -> None:
-        if uri in self.documents:
-            self.reopening.keep_now(self.documents[uri])
-        if document := self.documents.pop(uri, None):
+        if document := self.documents.get(uri):
+            self.reopening.keep_now(document)
+            del self.documents[uri]
             self.scheduler.cancel(document)
             self._publish(document, [])
             self._pause(document)

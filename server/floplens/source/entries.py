@@ -30,6 +30,8 @@ from floplens.source.scenario import Source
 MAX_SCRIPTS = 60
 MAX_VARIANTS = 40
 MAX_CONFIG_BYTES = 2**16
+ENDINGS = (".py", *CONFIGURATION, *launches.LAUNCHERS)
+"""Of the files that may be a way into a project, or part of one."""
 
 _CONFIG_PATH = re.compile(r"(conf|cfg|option|recipe|exp|hparam|setting|preset)\w*[/\\].*\.py$", re.IGNORECASE)
 _TRAINING = re.compile(
@@ -63,8 +65,7 @@ class Entries:
 
     @cached_property
     def _files(self) -> list[str]:
-        endings = (".py", *CONFIGURATION, *launches.LAUNCHERS)
-        found = project_files(self._home.root, self._home.path, endings).files
+        found = project_files(self._home.root, self._home.path, ENDINGS).files
         return [path for path in found if not project.TEST_PATH.search(self._relative(path))]
 
     def _relative(self, path: str) -> str:
