@@ -2,28 +2,18 @@
 
 import itertools
 import json
-import os
 import queue
 import subprocess
 import sys
 import threading
-import time
 
-PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
+from waiting import PATIENCE_S, until
+
 CAPABILITIES = {
     "textDocument": {"codeLens": {}, "inlayHint": {}, "hover": {"contentFormat": ["markdown"]}},
     "notebookDocument": {"synchronization": {}},
     "workspace": {"codeLens": {"refreshSupport": True}, "inlayHint": {"refreshSupport": True}},
 }
-
-
-def until(condition):
-    """Its first true value."""
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return value
 
 
 class Editor:

@@ -11,7 +11,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from floplens.pool.workers import forks
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 LLAMA = """import torch
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -1,4 +1,4 @@
-from lspclient import until
+from waiting import until
 
 NET = """
     # floplens: Net()(torch.randn(2, 100))

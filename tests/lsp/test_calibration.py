@@ -2,7 +2,8 @@
 
 import psutil
 
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 MODEL = """
 # floplens: Net()(torch.randn(500, 1000))

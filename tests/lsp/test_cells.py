@@ -2,7 +2,8 @@
 
 import pytest
 
-from lspclient import Buffer, until
+from lspclient import Buffer
+from waiting import until
 
 MODEL = """class Net(nn.Module):
     def __init__(self):

@@ -1,6 +1,6 @@
 """What is typed or picked for a model fixes only that, and belongs to the model."""
 
-from lspclient import until
+from waiting import until
 
 GPT = """
     from dataclasses import dataclass

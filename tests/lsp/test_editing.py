@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import torchvision
 
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 NET = """
     class Block(nn.Module):

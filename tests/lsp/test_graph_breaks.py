@@ -1,6 +1,6 @@
 """The graph breaks of what a script compiles, in the editor."""
 
-from lspclient import until
+from waiting import until
 
 MODEL = """
 class Net(nn.Module):

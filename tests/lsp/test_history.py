@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 CIFAR = """
 class Net(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 
 from floplens.analysis.model import Trial
 from floplens.lsp import hints, labels, questions
-from lspclient import until
+from waiting import until
 
 NET = """
     class Block(nn.Module):

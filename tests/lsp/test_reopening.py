@@ -10,7 +10,8 @@ import msgpack
 import pytest
 
 from floplens.store import files
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 MODEL = """
 import json, os

@@ -1,6 +1,6 @@
 """A dry run in the editor."""
 
-from lspclient import until
+from waiting import until
 
 TOP = "import torch"
 MODEL = """

@@ -1,17 +1,16 @@
 """Misbehaving or oddly saved code gets a clear answer, and the next profile is untouched."""
 
 import codecs
-import contextlib
 import os
 import subprocess
 import sys
-import time
 import venv
 
 import psutil
 import pytest
 
 import floplens
+from waiting import has_ended, until
 
 NET = """
     import os, sys, time
@@ -110,22 +109,6 @@ def test_a_wrong_argument_names_itself(session, write, options, words):
         session.profile(write(HEALTHY), **options)
 
 
-def wait_for(condition):
-    for _ in range(1200):
-        if condition():
-            return True
-        time.sleep(0.1)
-    return False
-
-
-def have_ended(processes):
-    def runs(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    return not any(map(runs, processes))
-
-
 SLEEPER = "__import__('subprocess').Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
 
 
@@ -134,9 +117,7 @@ def test_a_program_that_the_code_starts_ends_with_its_worker(session, write, tmp
     assert (
         macs(session, write(NET.format(f"print({SLEEPER}.pid, file=open('pid', 'w'), flush=True)"))) == 24 * 7
     )
-    with contextlib.suppress(psutil.NoSuchProcess):
-        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
-        assert wait_for(lambda: have_ended([sleeper]))
+    until(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
 def test_killing_the_host_leaves_no_process_and_no_file(write, tmp_path):
@@ -156,9 +137,9 @@ def test_killing_the_host_leaves_no_process_and_no_file(write, tmp_path):
     with subprocess.Popen([python, "-c", code], env=environment, stdout=subprocess.PIPE) as launched:
         host = psutil.Process(int(launched.stdout.readline()))
         try:
-            assert wait_for(lambda: list(scratch.rglob("running")))
+            until(lambda: list(scratch.rglob("running")))
             descendants = host.children(recursive=True)
             assert len(descendants) >= 3
         finally:
             host.kill()
-    assert wait_for(lambda: have_ended(descendants) and not list(scratch.glob("floplens-*")))
+    until(lambda: all(has_ended(each.pid) for each in descendants) and not list(scratch.glob("floplens-*")))

@@ -1,7 +1,8 @@
 """A script that fails, hangs or meddles gets a useful answer, and leaves nothing behind."""
 
-import psutil
 import pytest
+
+from waiting import has_ended, until
 
 TRAIN = """
 model = nn.Linear(64, 64).cuda()
@@ -34,10 +35,9 @@ def test_a_script_that_never_gets_to_a_model_says_why(dry, source, words):
 
 
 def test_a_script_that_hangs_is_ended_with_its_line_and_its_output(dry):
-    before = len(psutil.Process().children(recursive=True))
-    run = dry("import time\nprint('waiting')\ntime.sleep(99)", status="error", timeout_s=1)
-    assert (run["error"]["line"], run["output"]) == (6, "waiting\n")
-    assert len(psutil.Process().children(recursive=True)) <= max(before, 2)
+    run = dry("import os, time\nprint(os.getpid())\ntime.sleep(999)", status="error", timeout_s=1)
+    assert run["error"]["line"] == 6
+    until(lambda: has_ended(int(run["output"])))
 
 
 def test_figures_outlast_a_crash_after_the_steps(dry):

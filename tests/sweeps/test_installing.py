@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 ROOT = Path(__file__).parents[2]
 NEEDED = ["torch", "cattrs", "msgpack", "pathspec", "platformdirs", "pygls", "rich"]

@@ -8,7 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from lspclient import Buffer, Editor, until
+from lspclient import Buffer, Editor
+from waiting import until
 
 EDITS = 1000
 NET = """
