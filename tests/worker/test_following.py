@@ -96,26 +96,127 @@ def test_a_size_that_comes_from_absent_data_is_named_as_ours(found, size):
     assert own["guessed"] == ["classes", "input"]
 
 
-@pytest.mark.parametrize(("crop", "shape"), [("[:50, :70]", [1, 3, 50, 70]), ("", [1, 3, 224, 224])])
-def test_a_data_sets_own_code_sizes_a_blank_image(found, crop, shape):
-    script = f"""
-    import os, numpy
-    from PIL import Image
-    from model import Net
-    class Photos(torch.utils.data.Dataset):
-        def __init__(self):
-            self.names = os.listdir("photos")
-        def __len__(self):
-            return len(self.names)
-        def __getitem__(self, at):
-            photo = numpy.array(Image.open(os.path.join("photos", self.names[at]))){crop}
-            return torch.from_numpy(photo).permute(2, 0, 1).float()
-    net = Net(8)
-    for photos in torch.utils.data.DataLoader(Photos(), 16, shuffle=True, num_workers=4):
-        net(photos.cuda()).sum().backward()
+PHOTOS = """
+import os, numpy
+from PIL import Image
+from torchvision import transforms
+from model import Net
+def opened(name):
+    with open(name, "rb") as file:
+        return Image.open(file).convert("RGB")
+class Photos(torch.utils.data.Dataset):
+    def __init__(self):
+        self.names = os.listdir("photos")
+    def __len__(self):
+        return len(self.names)
+    def __getitem__(self, at):
+        name = os.path.join("photos", self.names[at])
+        tensor = transforms.ToTensor()
+        photo = {}
+        return photo, 7
+net = Net(8)
+for step, (photos, labels) in enumerate(torch.utils.data.DataLoader(Photos(), 16, num_workers=4)):
+    net(photos.cuda()).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("photo", "sides", "origin"),
+    [
+        ("tensor(numpy.array(Image.open(name))[:50, :70])", [50, 70], "found"),
+        ("tensor(numpy.load(name)[:48, :48])", [48, 48], "found"),
+        ("tensor(transforms.ToPILImage()(tensor(opened(name))).resize((22, 11)))", [11, 22], "found"),
+        ("tensor(transforms.Resize(90)(opened(name)))", [90, 90], "guessed"),
+        ("tensor(opened(name))", [224, 224], "guessed"),
+    ],
+)
+def test_a_data_sets_own_code_sizes_a_blank_image(found, photo, sides, origin):
+    own = found({"train.py": PHOTOS.format(photo)})
+    assert (own["shape"], own["origin"]) == ([1, 3, *sides], origin)
+
+
+def test_a_call_without_its_data_still_gives_its_other_arguments(found):
+    model = MODEL.replace("x):", "x, scales=None, repeats=1):").replace("(x)", "(x * scales[1])")
+    script = PHOTOS.format("undefined").replace("photos.cuda()", "photos.cuda(), [2, 4], repeats=3")
+    own = found({"train.py": script}, model)
+    assert own["input"] == "torch.randn(1, 3, 224, 224), scales=[2, 4], repeats=3"
+
+
+def test_a_batch_for_training_outranks_one_for_validation(found):
+    script = TRAIN.replace("net(torch", "with torch.no_grad():\n    net(torch.randn(1, 3, 9, 9))\nnet(torch")
+    assert found({"train.py": script})["shape"] == [2, 3, 40, 40]
+
+
+def test_a_function_that_changes_a_part_is_called_again(found):
+    model = MODEL + "\nclass Whole(nn.Sequential):\n    def forward(self, x):\n        return self[0](x)\n"
+    building = """
+    from model import Net, Whole
+    def make(width, classes=4):
+        part = Net(width)
+        part.body[1] = nn.Conv2d(width, classes, 1, bias=False)
+        return Whole(part)
     """
-    own = found({"train.py": script})
-    assert (own["shape"], own["origin"]) == (shape, "found" if crop else "guessed")
+    own = found(
+        {"building.py": building, "train.py": TRAIN.replace("Net", "make").replace("model", "building")},
+        model,
+    )
+    assert own["params"] == 4 * 16 + 16 * 4
+
+
+def test_a_module_beside_the_model_does_not_hide_the_scripts_own_folder(session, write):
+    write("WIDTH = 21", "utils/sizes.py")
+    write("OTHER = 1", "nets/utils.py")
+    script = TRAIN.replace("from model", "from utils import sizes\nfrom nets.model")
+    write(script.replace("default=16", "default=sizes.WIDTH"), "train.py")
+    (own,) = session.profile(write(MODEL, "nets/model.py")).to_dict()["models"]
+    assert own["scenario"]["model"] == "Net(21)"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "Run ``` python train.py --width 32 ``` to train.",
+        "```\npython train.py --inference_dir demo --width 5\npython train.py --width 32\n```",
+    ],
+)
+def test_a_pages_training_command_is_found(found, page):
+    assert found({"train.py": TRAIN, "README.md": page})["model"] == "Net(32)"
+
+
+def test_a_scripts_size_outranks_a_default_that_it_does_not_pass(found):
+    model = MODEL.replace("classes=3", "classes=3, img_size=224")
+    script = "from model import Net\nconfig = {'input_h': 96, 'input_w': 80}\nnet = Net(5)"
+    assert found({"train.py": script}, model)["shape"] == [1, 3, 96, 80]
+
+
+def test_a_forecasters_series_keeps_the_scripts_shape(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, series):
+            super().__init__()
+            self.values, self.marks = nn.Conv1d(series, 8, 1), nn.Linear(4, 8)
+
+        def forward(self, x, x_mark, x_dec):
+            x = torch.cat([x, torch.zeros(1, 24, x_dec.shape[2])], 1)
+            return torch.cat([self.values(x.transpose(1, 2)).transpose(1, 2), self.marks(x_mark)], 2)
+    """
+    own = found({"train.py": "from model import Net\nseq_len, enc_in = 96, 7\nnet = Net(enc_in)"}, model)
+    assert own["input_shapes"] == [[1, 96, 7], [1, 120, 4], [1, 96, 7]]
+
+
+def test_a_series_on_a_graph_has_the_axes_of_its_comment(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, num_nodes, dim):
+            super().__init__()
+            self.mix = nn.Linear(dim, 8)
+
+        def forward(self, source):
+            # source: B, T, N, D
+            return self.mix(source)
+    """
+    own = found({"train.py": "from model import Net\nlag = 12\nnet = Net(307, 2)"}, model)
+    assert own["shape"] == [1, 12, 307, 2]
 
 
 def test_following_neither_trains_nor_waits_nor_writes(found):

@@ -96,6 +96,20 @@ def test_a_file_runs_once_under_its_real_name_and_registries_fill(session, write
     assert width_of(session, write(start + source, "pkg/net.py")) == 17
 
 
+def test_a_module_that_an_installed_package_lacks_is_told_from_a_missing_package(check):
+    check(
+        """
+        from torch._six import inf  #= error: which the `torch` of this interpreter does not have
+
+        class Net(nn.Module):
+            def forward(self, x):
+                return x.clamp(max=inf + 1)
+        """,
+        "Net()",
+        "torch.randn(2)",
+    )
+
+
 def test_a_missing_package_is_named_only_if_the_model_needs_it(check):
     check(
         """

@@ -22,6 +22,8 @@ class Built(NamedTuple):
     """Of the autocast under which it was called."""
     values: Mapping[str, str] = {}
     """By their text, what the expressions in the code that goes on from `sources` stood for."""
+    arguments: Mapping[str, str] = {}
+    """Of a call that lacked its data, those that it had, by their names."""
 
 
 class Followed(NamedTuple):

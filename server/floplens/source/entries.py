@@ -113,7 +113,8 @@ class Entries:
     def _trains(self, script: str, words: Sequence[str] = ()) -> bool:
         name = os.path.basename(script).lower()
         is_for_use = re.search(
-            r" --((test|eval|evaluate)([-_]only)?|(phase|mode)[ =]test)( |$)", " ".join(words)
+            r" --((test|eval|evaluate|submission)([-_]only)?|infer\w*|(phase|mode)[ =]test)( |$)",
+            " ".join(words),
         )
         by_code = re.search(r"\.(backward|fit)\(", self._text(script)) and not _USING.search(name)
         return bool(_TRAINING.search(name) or by_code) and not is_for_use

@@ -49,6 +49,11 @@ class Use(NamedTuple):
     precision: str | None = None
     sizes: Mapping[str, Sequence[int]] = {}
     """What a script that was followed says of its samples."""
+    arguments: Mapping[str, str] = {}
+    """Those of `forward` that are known, where its whole input is not."""
+
+
+NO_USE = Use("", [], IN_TESTS)
 
 
 class Owner(NamedTuple):

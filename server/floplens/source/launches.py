@@ -22,7 +22,7 @@ _FRAMEWORK = re.compile(
 _WORK = re.compile(
     r"\.(backward|fit|train|generate|from_pretrained|step|parse_args)\(|\b(pipeline|generate|train)\(|hydra\.main"
 )
-_IN_A_SENTENCE = re.compile(r"^[^`\n]*`((?:python|torchrun)[^`\n]+)`.*", re.MULTILINE)
+_IN_A_SENTENCE = re.compile(r"^[^`\n]*`+ ?((?:\w+=\S+ )*(?:python|torchrun)[^`\n]+)`.*", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)=("[^"]*"|'[^']*'|\S*)\s*(?:#.*)?$""")
 _STARTS = re.compile(r"\.py\b| -m ")
 _LOOP = re.compile(r"""^\s*for\s+(\w+)\s+in\s+("[^"]*"|'[^']*'|[^\s;]+)""")

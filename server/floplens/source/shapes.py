@@ -9,6 +9,7 @@ from floplens.source.classes import class_nodes
 _SIDE = r"(?:\d+|[A-Za-z_][\w.]*(?: (?:length|size|dim|len)\b)?)(?:\s*[*/+]+\s*[\w.]+)*"
 _BRACKETED = re.compile(rf"[(\[]\s*({_SIDE}(?:\s*(?:,|×|\bx\b)\s*{_SIDE})*)\s*,?\s*[)\]]")
 _CROSSED = re.compile(r"\b((?:\d+|[A-Z])(?:\s*[x×]\s*(?:\d+|[A-Z])){1,5})\b")
+_BARE = re.compile(rf":\s*((?:[BN]|batch\w*)(?:\s*,\s*{_SIDE})+)\s*$")
 _WHOLE_NUMBERS = re.compile(r"\b(long|int|integer|int64|int32|indices|ids)(tensor)?\b", re.IGNORECASE)
 _NOT_SIDES = frozenset("Tensor torch.Tensor optional int float bool str list tuple None required".split())
 
@@ -20,7 +21,8 @@ class Written(NamedTuple):
 
 
 def _shape_in(line: str) -> Written | None:
-    candidates = [re.split(r"\s*(?:,|×|\bx\b)\s*", match[1]) for match in _BRACKETED.finditer(line)]
+    listed = *_BRACKETED.finditer(line), *_BARE.finditer(line)
+    candidates = [re.split(r"\s*(?:,|×|\bx\b)\s*", match[1]) for match in listed]
     candidates += [re.split(r"\s*[x×]\s*", match[1]) for match in _CROSSED.finditer(line)]
     for sides in candidates:
         if not any(side in _NOT_SIDES or side.startswith("torch.") for side in sides):
@@ -53,7 +55,8 @@ def comments_in(tree: ast.Module, source: str) -> list[tuple[str, str]]:
     methods = (
         node for _, cls in class_nodes(tree.body) for node in cls.body if isinstance(node, ast.FunctionDef)
     )
-    return [(m.name, words) for m in methods for words in _heading_comments(m, lines) if _shape_in(words)]
+    comments = ((method.name, words) for method in methods for words in _heading_comments(method, lines))
+    return [(name, words) for name, words in comments if _shape_in(words)]
 
 
 def written_shapes(
@@ -66,7 +69,7 @@ def written_shapes(
     found: dict[str, Written] = {}
     for position, argument in enumerate(arguments):
         names = re.escape(argument.arg) + ("|[Ii]nputs?" if position == 0 else "")
-        about = re.compile(rf"^[\s\-*`]*(?::param\s+)?`?(?:{names})\b(?! *x )(.*)")
+        about = re.compile(rf"^[\s\-*`]*(?::param\s+|[Ss]hape of )?`?(?:{names})\b(?! *x )(.*)")
         described = (_shape_in(match[1]) for line in prose if (match := about.match(line)))
         alone = sum(other.lineno == argument.lineno for other in arguments) == 1
         beside = _shape_in(lines[argument.lineno - 1].partition("#")[2]) if alone else None

@@ -14,7 +14,7 @@ IMAGE_SIDE = re.compile(
 SCRIPTS_SIDE = re.compile(IMAGE_SIDE.pattern + r"|^(train_?)?(im(g|age)?|gt|fine|crop|train)_?(size|sz)$")
 LENGTH = re.compile(
     r"^(block_size|bptt|(max_)?(seq|sequence|context|ctx|text_seq)_?(len|length|size)|n_\w*ctx|n_positions|max_?len|max_length|length"
-    r"|max_position_embeddings|n(um)?_?points?|window_length|lookback|history)$"
+    r"|max_position_embeddings|n(um)?_?points?|window_length|lookback|history|lag|n_his|(seq_in|his|input)_len|in_steps)$"
 )
 
 SERIES = re.compile(r"^(enc_in|c_in|in(put)?_(channels|chans)|n(um)?_?(vars|variables|features|series))$")
@@ -69,7 +69,7 @@ _OTHERS = [
     (r"^(alpha|beta|gamma|tau|sigma|std|margin|lam\w*|weight\w*)$", ["0.5", "1"]),
     (r"^(use|is|has|with|do|no|add|apply|enable|return|tie|share|pre|learn|output)_|bias$",
      ["False", "True"]),
-    (r"^(bn|bidirectional|causal|residual|affine|inplace|training|verbose|bilinear|batch_first)$",
+    (r"^(bn|bidirectional|causal|residual|affine|inplace|training|inference|verbose|bilinear|batch_first)$",
      ["False", "True"]),
     (r"pretrained|checkpoint|ckpt|path$|file$|weights$|^logger$|^writer$", ["None", "False"]),
     (r"device", ["'cpu'"]),

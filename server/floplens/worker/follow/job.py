@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from inspect import Parameter, signature
 from itertools import takewhile
 from typing import Any
@@ -18,7 +19,7 @@ from floplens.config.runs import Launch
 from floplens.protocol import wire
 from floplens.protocol.following import Followed
 from floplens.source import project
-from floplens.source.launches import Entry
+from floplens.source.launches import DEFAULTS, DOCUMENTED, USERS_RUN, Entry
 from floplens.worker.dryrun import launchers, patches, surroundings
 from floplens.worker.dryrun.progress import Finished
 from floplens.worker.follow import arguments, tolerance
@@ -45,6 +46,19 @@ MAX_DATA_BYTES = 2**25
 _READING = ("open", "os.scandir", "os.listdir")
 
 
+class _LastResort:
+    """Finds what the author has installed in editable mode, or has put on the path by hand.
+
+    On `sys.path`, even at its end, a `utils.py` would hide the script's own folder `utils`.
+    """
+
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return None if path else PathFinder.find_spec(name, self._folders)
+
+
 class Job:
     ABSENT = tolerance.ABSENT
     FAILURES = (Exception, SystemExit, NeedsValues, EndlessLoop)
@@ -56,7 +70,7 @@ class Job:
         self.scripts = Scripts(self.launch.path, request["buffers"], tolerance.tolerant)
         self.models, self.sizes = Models(request["home"], request["classes"], self.scripts.is_users), Sizes()
         self.models.on_built, self.models.on_called = self._on_built, self._on_called
-        self.samples = Samples()
+        self.samples = Samples(self.sizes)
         self._spent: Counter[object] = Counter()
         self._skips_at: dict[object, int] = {}
         """By loop, at its last turn."""
@@ -94,6 +108,11 @@ class Job:
         is_size = type(value) is int and not {"len", "shape"}.isdisjoint(argument.__code__.co_names)
         return self.ABSENT if is_size and value <= 1 and self._lacks_file else value
 
+    def returning(self, value: object) -> object:
+        if issubclass(type(value), nn.Module):
+            self.models.returned(value, sys._getframe(1))
+        return value
+
     def skip(self) -> None:
         if self._is_over or not self._spend("skips", MAX_SKIPS):
             raise Finished
@@ -115,7 +134,7 @@ class Job:
         self.runtime.channel.send("so far", followed=self.result()._replace(is_late=True))
 
     def _on_called(self) -> None:
-        if self.models.have_all_been_called:
+        if self.models.have_all_been_called(self.entry.rank in (USERS_RUN, DOCUMENTED, DEFAULTS)):
             self._finish()
 
     def _finish(self, *args: Any, **kwargs: Any) -> None:
@@ -196,7 +215,7 @@ class Job:
         arguments.stand_in_for_configargparse()
         runtime.attach(self.scripts)
         self.scripts.enter(launch.command, launch.folder)
-        sys.path += [*self.request["home"].first, *self.request["home"].last]
+        sys.meta_path.append(_LastResort([*self.request["home"].first, *self.request["home"].last]))
         runtime.protect(True, "")
         project.is_installed(launch.path)  # its first call lists folders, which the hook would hear of
         sys.addaudithook(self._ration_data)

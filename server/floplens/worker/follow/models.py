@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
 from floplens.protocol.following import Built
 from floplens.source import project, vocabulary
@@ -22,7 +23,7 @@ from floplens.source.inlining import HOLE
 from floplens.source.project import Home
 from floplens.source.scenario import Source
 from floplens.worker.follow.spelling import Speller
-from floplens.worker.follow.tolerance import ABSENT
+from floplens.worker.follow.tolerance import ABSENT, Absent
 from floplens.worker.follow.values import values_in
 from floplens.worker.guess.preparing import AMP
 
@@ -41,10 +42,17 @@ class _Construction:
     sources: list[Source] = field(default_factory=list)
     contains: dict[str, None] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
+    had_gradients: bool = False
+    """When it got those."""
     precision: str | None = None
     values: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, str] = field(default_factory=dict)
     attributes: Collection[str] = ()
     """That it had once it was built."""
+    layers: list[nn.Module] | None = None
+    """Likewise, if no other was being built then."""
+    factory: tuple[str, list[Source]] | None = None
+    """The call of a function that has changed its layers, or those of its arguments, and where that is."""
 
     def with_parents(self) -> Iterator["_Construction"]:
         own: _Construction | None = self
@@ -55,6 +63,10 @@ class _Construction:
 
 def _frames() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _layers_of(layer: nn.Module) -> list[nn.Module]:
+    return list(layer.modules()) if "_modules" in vars(layer) else []
 
 
 class Models:
@@ -74,9 +86,8 @@ class Models:
     def has_any(self) -> bool:
         return bool(self._ours)
 
-    @property
-    def have_all_been_called(self) -> bool:
-        return all(own.inputs for own in self._ours)
+    def have_all_been_called(self, with_gradients: bool) -> bool:
+        return all(own.inputs and own.had_gradients >= with_gradients for own in self._ours)
 
     def users_frames(self) -> list[FrameType]:
         return [frame for frame in _frames() if self._is_users(frame.f_code.co_filename)]
@@ -118,12 +129,25 @@ class Models:
         finally:
             own.attributes = set(vars(layer))
             self.building.pop()
+            own.layers = None if self.building else _layers_of(layer)
             if own.contains and not self.building:
                 own.values = values_in(self.users_frames()[:MOST_SOURCES])
                 self.on_built()
 
-    def _sources(self) -> list[Source]:
-        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in self.users_frames()]
+    def returned(self, layer: object, frame: FrameType) -> None:
+        """Its constructor's call does not give a model that the function of that frame has changed."""
+        own = self._made.get(id(layer))
+        if own is None or not own.contains or own.parent or self.building:
+            return
+        parts = (each for each in self._made.values() if each.layers and own in each.with_parents())
+        changed = [each for each in parts if each.layers != _layers_of(each.layer)]
+        if changed and HOLE not in (call := self._speller.call_of_frame(frame)):
+            own.factory = call, self._sources(1)
+            for each in changed:
+                each.layers = _layers_of(each.layer)
+
+    def _sources(self, skipped: int = 0) -> list[Source]:
+        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in self.users_frames()[skipped:]]
         return [
             Source(*place, linecache.getline(*place).strip())
             for place in [*dict.fromkeys(places)][:MOST_SOURCES]
@@ -131,13 +155,22 @@ class Models:
 
     def called(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         own = self._made.get(id(layer))
-        if own is None or not own.contains or own.inputs or self.building:
+        if own is None or not own.contains or self.building:
             return
+        if own.inputs and own.had_gradients >= torch.is_grad_enabled():
+            return  # a batch for training takes the place of one for validation, which often comes first
         with suppress(Exception):
             spelled = self._speller.call("", args, kwargs)[1:-1]
-            if HOLE not in spelled and spelled:
+            leaves = set(map(type, tree_leaves((args, kwargs))))
+            if HOLE in spelled or (Absent in leaves and "torch." not in spelled):
+                named = dict(zip(inspect.signature(layer.forward).parameters, args, strict=False)) | kwargs
+                texts = {name: self._speller.value(each) for name, each in named.items()}
+                known = {name: each for name, each in texts.items() if HOLE not in each and each != "{}"}
+                own.arguments = own.arguments or known
+            elif spelled:
                 # The script may have converted the model in a way that a scenario does not repeat.
                 own.inputs = list(dict.fromkeys([spelled, re.sub(r", dtype=torch\.b?float\d+", "", spelled)]))
+                own.had_gradients = torch.is_grad_enabled()
                 is_on = torch.is_autocast_enabled("cuda")
                 own.precision = AMP.get(torch.get_autocast_dtype("cuda")) if is_on else None
                 self.on_called()
@@ -202,9 +235,11 @@ class Models:
             with suppress(Exception):
                 inspect.signature(type(each.layer).__init__).bind(None, *each.args, **each.kwargs)
                 model, given = self._call_of(each.layer), len(each.args) + len(each.kwargs)
+                ways = [each.factory] if each.factory else []
                 if model and (HOLE not in model or model.count(HOLE) < given):
-                    name = self._name_of(type(each.layer))
-                    known = each.sources, each.inputs, each.precision, each.values
-                    found.append(Built(name, model, [*each.contains], *known))
+                    ways.append((model, each.sources))
+                name = self._name_of(type(each.layer))
+                known = each.inputs, each.precision, each.values, each.arguments
+                found += [Built(name, call, [*each.contains], sources, *known) for call, sources in ways]
         self._speller.is_wanted = lambda name: True
         return found

@@ -1,8 +1,9 @@
-"""A loader's first batch: one real sample, or else what the data set's own code makes of a blank image."""
+"""A loader's first batch: one real sample, or else what the data set's own code makes of blank files."""
 
-import os
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,63 +12,104 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
+from floplens.worker.follow.sizes import Sizes
 from floplens.worker.follow.tolerance import ABSENT
+from floplens.worker.machine import modes
 from floplens.worker.machine.patching import Patch
 
 BLANKS = ((1111, 1423), (1607, 1259))
-"""Heights and widths. A sample whose shape differs between the two takes its size from the data."""
+"""Heights and widths. A tensor whose shape differs between the two takes its size from the data."""
+SOUND_IN_A_ROW = 200
+"""Of samples, for each row of the blank. That makes ten seconds or more."""
 
 
 def _batched(value: Any) -> Any:
-    if type(value).__name__ == "ndarray" or type(value) in (int, float):
-        value = torch.as_tensor(value.copy() if hasattr(value, "copy") else value)
+    is_numpys = type(value).__module__ == "numpy" and value.dtype.kind in "biuf"
+    if is_numpys or type(value) in (int, float):
+        value = torch.as_tensor(value.copy() if is_numpys else value)
     return value[None] if isinstance(value, Tensor) else value
 
 
-def _shapes(batch: Any) -> list[tuple[int, ...]]:
-    return [tuple(each.shape) for each in tree_leaves(batch) if isinstance(each, Tensor)]
-
-
 class Samples:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
         self.blank: tuple[int, int] | None = None
-        """Of the image that stands in for an absent one, while a data set is being asked."""
+        """Of the image that stands in for an absent file, while a data set is being asked."""
 
-    def _is_blank(self, path: Any) -> bool:
-        return self.blank is not None and not (isinstance(path, (str, os.PathLike)) and os.path.isfile(path))
-
-    def _open(self, original: Any, fp: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.blank is not None and self._is_blank(fp):
-            return import_module("PIL.Image").new("RGB", self.blank[::-1])
-        return original(fp, *args, **kwargs)
-
-    def _read(self, original: Any, filename: Any, flags: int = 1) -> Any:
-        if self.blank is not None and self._is_blank(filename):
-            return import_module("numpy").zeros((*self.blank, *[3] * bool(flags)), "uint8")
-        return original(filename, flags)
-
-    def _of_blanks(self, dataset: Any) -> list[Any]:
-        batches = []
+    def _read(self, make: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
+        """`make` gets the blank's sides, and the reader's arguments but the file."""
+        if self.blank is None:
+            return original(*args, **kwargs)
         with suppress(Exception):
-            vars(dataset).update(
-                {name: ABSENT for name, own in vars(dataset).items() if isinstance(own, list) and not own}
-            )
-            for self.blank in BLANKS:
-                batches.append(tree_map(_batched, dataset[0]))
-        self.blank = None
-        shapes = list(map(_shapes, batches))
-        is_known = len(shapes) == 2 and shapes[0] == shapes[1] and any(len(each) > 3 for each in shapes[0])
-        return batches[:1] * is_known
+            if (found := original(*args, **kwargs)) is not None:
+                return found
+        return make(self.blank, *args[1:], **kwargs)
+
+    def _readers(self) -> list[tuple[str, str, Callable[..., Any]]]:
+        """Each with what it gives in the place of a file."""
+
+        def pixels(sides: tuple[int, int], flags: object = 1, *_: Any, **__: Any) -> Any:
+            return import_module("numpy").ones((*sides, *[3] * (flags != 0)), "uint8")
+
+        def wave(sides: tuple[int, int], *_: Any, sr: int | None = None, **__: Any) -> tuple[Any, int]:
+            samples = import_module("numpy").ones(sides[0] * SOUND_IN_A_ROW, "float32")
+            return samples, sr or self._sizes.sample_rate
+
+        def empty(sides: tuple[int, int], mode: str = "r", *_: Any, **__: Any) -> io.BytesIO:
+            if mode != "rb":
+                raise FileNotFoundError
+            return io.BytesIO()
+
+        # fmt: off
+        return [
+            ("builtins", "open", empty),
+            ("PIL.Image", "open", lambda sides, *_, **__: import_module("PIL.Image").new("RGB", sides[::-1])),
+            ("cv2 skimage.io._io imageio imageio.v2 imageio.v3", "imread imdecode", pixels),
+            ("numpy", "load", lambda sides, *_, **__: pixels(sides)),
+            ("torchvision.io", "read_image decode_image",
+             lambda sides, *_, **__: torch.ones(3, *sides, dtype=torch.uint8)),
+            ("librosa.core.audio", "load", wave),
+            ("soundfile", "read", wave),
+            ("scipy.io.wavfile", "read", lambda sides, *_, **__: wave(sides)[::-1]),
+            ("torchaudio", "load",
+             lambda sides, *_, **__: (torch.tensor(wave(sides)[0])[None], wave(sides)[1])),
+        ]
+        # fmt: on
+
+    def _agreed(self, first: Any, second: Any) -> Any:
+        if not isinstance(first, Tensor) or first.shape == second.shape:
+            return first
+        if first.dim() == 4 and (side := min(first.shape[2:])) == min(second.shape[2:]):
+            self._sizes.of_shorter_side(side)
+        return ABSENT
+
+    def _sample(self, dataset: Any, blank: tuple[int, int]) -> Any:
+        self.blank = blank
+        try:
+            return tree_map(_batched, dataset[0])
+        finally:
+            self.blank = None
+
+    def _of_blanks(self, dataset: Any) -> Any:
+        """What cannot be known is absent, so that the script still gets to call its model."""
+        with suppress(Exception):
+            empty = [name for name, own in vars(dataset).items() if isinstance(own, list) and not own]
+            vars(dataset).update(dict.fromkeys(empty, ABSENT))
+            return tree_map(self._agreed, *(self._sample(dataset, blank) for blank in BLANKS))
+        return ABSENT
 
     def _build(self, original: Any, loader: DataLoader[Any], dataset: Any, *args: Any, **kwargs: Any) -> None:
         """Only how it collates bears on a batch of one."""
         original(loader, dataset, kwargs.get("batch_size", 1) and 1, collate_fn=kwargs.get("collate_fn"))
 
     def _batches(self, original: Any, loader: DataLoader[Any]) -> Iterator[Any]:
-        with suppress(Exception):
-            if _shapes(batch := next(original(loader))):
-                return iter([batch])
-        return iter(self._of_blanks(loader.dataset))
+        """One sample is small, and its transforms may need its values."""
+        with modes.suspended():
+            with suppress(Exception):
+                batch = next(original(loader))
+                if any(isinstance(each, Tensor) for each in tree_leaves(batch)):
+                    return iter([batch])
+            return iter([self._of_blanks(loader.dataset)])
 
     def patches(self) -> list[Patch]:
         # fmt: off
@@ -75,7 +117,7 @@ class Samples:
             Patch("torch.utils.data", "DataLoader.__init__", self._build, "It would refuse to be empty"),
             Patch("torch.utils.data", "DataLoader.__iter__", self._batches, "One sample shows the shapes"),
             Patch("torch.utils.data", "DataLoader.__len__", lambda original, loader: 1, "Likewise"),
-            Patch("PIL.Image", "open", self._open, "A blank image stands in for an absent one"),
-            Patch("cv2", "imread", self._read, "Likewise"),
+            *(Patch(modules, names, partial(self._read, make), "A blank stands in for an absent file")
+              for modules, names, make in self._readers()),
         ]
         # fmt: on

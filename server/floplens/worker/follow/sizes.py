@@ -12,6 +12,7 @@ from floplens.source import vocabulary
 
 MAX_DEPTH = 4
 MAX_FIELDS = 300
+USUAL_RATE = 16000
 _FOR_TESTING = re.compile(r"test|val|eval|infer")
 _SIDE_OF_A_DATA_SET = {"CIFAR": 32, "SVHN": 32, "MNIST": 28, "STL10": 96}
 _SECONDS = re.compile(r"^(segment|duration|seg_len|seconds|chunk_sec\w*)$")
@@ -52,6 +53,7 @@ def _pairs(fields: Mapping[str, Any]) -> Iterator[list[int]]:
 class Sizes:
     def __init__(self) -> None:
         self._found: dict[str, tuple[int, list[int]]] = {}
+        self.sample_rate = USUAL_RATE
 
     @property
     def found(self) -> dict[str, list[int]]:
@@ -68,6 +70,10 @@ class Sizes:
         sizes = [*filter(None, named), *(sides for fields in own for sides in _pairs(fields))]
         self._offer("image_size", _TRANSFORM, sizes[-1] if sizes else [])
 
+    def of_shorter_side(self, side: int) -> None:
+        """Where the longer one is up to the data."""
+        self._offer("image_size", _DATA_SET, _sides(side))
+
     def of_data_set(self, cls: type) -> None:
         sides = [side for name, side in _SIDE_OF_A_DATA_SET.items() if name in cls.__name__]
         self._offer("image_size", _DATA_SET, sides[:1] * 2)
@@ -79,6 +85,8 @@ class Sizes:
             fields = dict(_fields(holder))
             rank = _NAMED_FOR_TESTING if _FOR_TESTING.search(path) else _NAMED
             numbers = {name: value for name, value in fields.items() if type(value) in (int, float)}
+            rates = [int(rate) for name, rate in numbers.items() if _RATE.match(name) and rate > 1000]
+            self.sample_rate = rates[0] if rates else self.sample_rate
             for sides in _pairs(numbers):
                 self._offer("image_size", rank, sides)
             for name, value in fields.items():
@@ -91,7 +99,6 @@ class Sizes:
                 if vocabulary.SERIES.match(name) and type(value) is int and name != "in_channels":
                     self._offer("enc_in", rank, [value])
                 if _SECONDS.match(name) and 0 < numbers.get(name, 0) < 100:
-                    rates = [rate for other, rate in numbers.items() if _RATE.match(other)]
                     self._offer("seq_len", rank, [round(value * rate) for rate in rates[:1]])
                 if _PATCH.search(name) and numbers.get(name, 0) > MOST_OF_A_TOKEN:
                     self._offer("image_size", rank, _sides(value))

@@ -1,6 +1,7 @@
 """Writes live values as the Python that makes them again, among the names of the source."""
 
 import dataclasses
+import dis
 import enum
 import inspect
 import math
@@ -9,7 +10,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -59,6 +60,20 @@ class Speller:
     def call(self, callee: str, args: Any, kwargs: Mapping[str, Any], depth: int = 0) -> str:
         named = (f"{name}={self.value(each, depth + 1)}" for name, each in kwargs.items())
         return f"{callee}({', '.join([*(self.value(each, depth + 1) for each in args), *named])})"
+
+    def call_of_frame(self, frame: FrameType) -> str:
+        """A hole, unless a module that can be imported defines its function, which keeps its arguments."""
+        code, (names, rest, more, values) = frame.f_code, inspect.getargvalues(frame)
+        function = frame.f_globals.get(code.co_name)
+        assigned = {
+            each.argval for each in dis.get_instructions(code) if each.opname.startswith("STORE_FAST")
+        }
+        if getattr(function, "__code__", None) is not code or rest or assigned & {*names, more}:
+            return HOLE
+        named = {name: values[name] for name in names} | (values[more] if more else {})
+        return (
+            HOLE if frame.f_globals["__name__"] == "__main__" else self.call(self.name(function), (), named)
+        )
 
     def _fields(self, fields: Mapping[Any, Any], depth: int, prunes: bool = True) -> dict[Any, str]:
         """Those that cannot be written are left out, so that only code that needs one fails."""

@@ -112,6 +112,10 @@ def _header(node: ast.stmt, value: ast.expr) -> ast.stmt:
     return _tried(ast.copy_location(ast.Assign([target], value), node), ast.Assign([target], _absent()))
 
 
+def _unpacking(target: ast.expr, loop: ast.For) -> list[ast.stmt]:
+    return _statement(ast.copy_location(ast.Assign([target], ast.Name(_VALUE, ast.Load())), loop))
+
+
 def _measures_data(node: ast.expr) -> bool:
     """As `len(data.classes)` and `x[0].shape[1]` do. Nothing in it minds being inside a lambda."""
     parts = list(ast.walk(node))
@@ -166,10 +170,14 @@ def _statement(node: ast.stmt) -> list[ast.stmt]:
         return [_header(node, ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), test))), node]
     if isinstance(node, ast.For):
         node.iter = _helper("turns", node.iter)
+        if isinstance(node.target, (ast.Tuple, ast.List)):  # an absent batch has any number of parts
+            node.body[:0] = _unpacking(node.target, node)
+            node.target = ast.Name(_VALUE, ast.Store())
     if isinstance(node, ast.While):
         node.test = ast.BoolOp(ast.And(), [_helper("turn", ast.Constant(id(node))), node.test])
     _with_arguments_attempted(node)
     if isinstance(node, ast.Return):
+        node.value = node.value and _helper("returning", node.value)
         return [_tried(node, ast.Return(_absent()))]
     return [_tried(node, *(_tried(ast.Assign([each], _absent())) for each in _targets(node)))]
 

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from floplens.source import vocabulary
+from floplens.source.evidence import NO_USE, Use
 from floplens.source.inlining import expression
 from floplens.source.scenario import FOUND, GIVEN, GUESSED, Origin, Scenario, shapes_in
 from floplens.worker.guess import inputs
 from floplens.worker.guess.changes import Chosen, as_arrays, doubled, time_first
 from floplens.worker.guess.facts import Facts
-from floplens.worker.guess.guesses import FLOAT, INDEX, MASK, Argument, Guess, Option, render
+from floplens.worker.guess.guesses import FLOAT, INDEX, MASK, Argument, Guess, Option, literally, render
 from floplens.worker.guess.repair import InputSearch
 from floplens.worker.guess.resizing import resized
 from floplens.worker.guess.signatures import signature_of
@@ -44,15 +45,19 @@ def _literal(node: ast.expr) -> Any:
     return None
 
 
-def _constructor_arguments(scenario: Scenario, model: nn.Module) -> dict[str, Any]:
-    """The literal ones, and the defaults of the others."""
+def _constructor_arguments(
+    scenario: Scenario, model: nn.Module, sizes: Mapping[str, Sequence[int]]
+) -> dict[str, Any]:
+    """The literal ones, and the defaults of those that the script does not size."""
     parameters = signature_of(type(model))[1]
     known = {parameter.name: parameter.default for parameter in parameters}
     call = expression(scenario.model)
     if isinstance(call, ast.Call):
         direct = ast.unparse(call.func).endswith(type(model).__name__)
-        positional = zip(known, call.args, strict=False) if direct else ()
+        positional = list(zip(known, call.args, strict=False)) if direct else []
         known = known if direct else {}
+        if "image_size" in sizes:
+            known |= {name: list(sizes["image_size"]) for name in known if vocabulary.IMAGE_SIDE.match(name)}
         for name, node in [*positional, *((keyword.arg, keyword.value) for keyword in call.keywords)]:
             known[name or ""] = _literal(node)
     return known
@@ -91,6 +96,18 @@ def _with_shapes(
         ]
         arguments[position : position + 1] = [argument._replace(options=options)]
     return [a for at, a in enumerate(arguments) if at < len(shapes) or a.options[0].template]
+
+
+def _with_known(arguments: list[Argument], known: Mapping[str, str]) -> list[Argument]:
+    """What the author's call passed is tried first."""
+    names = {argument.name for argument in arguments}
+    others = [Argument(name, True, [Option("")]) for name in known if name not in names]
+    return [
+        each._replace(options=[literally(known[each.name])._replace(authors=True), *each.options])
+        if each.name in known
+        else each
+        for each in (*arguments, *others)
+    ]
 
 
 def _set_up_calls(model: nn.Module, facts: Facts) -> list[str]:
@@ -143,11 +160,8 @@ def _has_axes_swapped(found: Found) -> bool:
 
 
 class Caller:
-    def __init__(
-        self, trials: Trials, scenario: Scenario, model: nn.Module, sizes: Mapping[str, Sequence[int]] = {}
-    ) -> None:
-        """`sizes` are those that the author's script gives its samples."""
-        self.sizes = sizes
+    def __init__(self, trials: Trials, scenario: Scenario, model: nn.Module, use: Use = NO_USE) -> None:
+        self.use, self.sizes = use, use.sizes
         self.trials = trials
         self.scenario = scenario
         self.model = model
@@ -189,7 +203,7 @@ class Caller:
                 return None
             if len(parameters) <= len(shapes) and not authors_inputs:
                 return None
-            other = Caller(self.trials, scenario._replace(input=None), self.model, self.sizes)
+            other = Caller(self.trials, scenario._replace(input=None), self.model, self.use)
             base = other._find(None, authors_inputs)
             if base.error is not None:
                 return None
@@ -227,10 +241,12 @@ class Caller:
             if trusted and not self.trials.simulation.notes and any(map(mismatch, failed_calls(found.error))):
                 return found._replace(is_certain=True)
         try:
-            facts = Facts(model, _constructor_arguments(scenario, model), self.sizes)
+            facts = Facts(model, _constructor_arguments(scenario, model, self.sizes), self.sizes)
             arguments = inputs.arguments_for(model, scenario.method, facts)
         except (AttributeError, TypeError, ValueError) as error:
             return Found(scenario, error)
+        if scenario.method == "forward":
+            arguments = _with_known(arguments, self.use.arguments)
         arguments = _with_shapes(arguments, shapes, facts) if shapes else arguments
         found = self._search(arguments, facts, GIVEN if shapes else FOUND)
         if found.error is None or (scenario.setup and scenario.origin == GIVEN):

@@ -166,17 +166,18 @@ class Facts:
         options += [*self.of_kind("1d", self.channels), one(FLOAT, 1), *self.of_kind("3d", self.channels)]
         return options + self.of_kind("ids", self.table)[1:] + [one(FLOAT, 1, 8, self.length, 64)]
 
+    def _size_of_axis(self, letter: str) -> int:
+        """Of a clip of poses, or of a series on a graph. It is 0 if nothing names it."""
+        pattern = words.SKELETON[letter]
+        named = (value for name, value in self.named.items() if pattern.match(name) and type(value) is int)
+        # A joint has a few coordinates. More channels are those of a layer further in.
+        return next((value for value in named if letter != "c" or value < 10), 0)
+
     def poses(self, axes: Sequence[str]) -> list[Option]:
         """For an argument whose axes are named as in `N, C, T, V, M = x.shape`."""
         letters = [{"v": "j", "f": "t"}.get(axis, axis) for axis in axes[1:]]
         sizes = {"t": self.length, "c": 3 if "m" in letters else 2, "m": 1}
-        for letter, pattern in words.SKELETON.items():
-            named = (
-                value for name, value in self.named.items() if pattern.match(name) and type(value) is int
-            )
-            # A joint has a few coordinates. More channels are those of a layer further in.
-            size = next((value for value in named if letter != "c" or value < 10), 0)
-            sizes |= {letter: size} if size else {}
+        sizes |= {letter: size for letter in words.SKELETON if (size := self._size_of_axis(letter))}
         is_known = "j" in letters and sizes.keys() >= set(letters)
         return [one(FLOAT, 1, *(sizes[letter] for letter in letters))] if is_known else []
 
@@ -195,11 +196,13 @@ class Facts:
                 sides.append(1)
             elif type(self.named.get(side.removeprefix("self."))) is int:
                 sides.append(self.named[side.removeprefix("self.")])
+            elif re.fullmatch(r"n|v|j|\w*(node|joint)s?", side) and (nodes := self._size_of_axis("j")):
+                sides.append(nodes)
             elif re.fullmatch(r"h|w|height|width", side) or (spatial and not re.match("c|d", side)):
                 sides.append(
                     self.of_kind("2d", self.channels)[0].tensors[0].shape[-1 if side[0] == "w" else -2]
                 )
-            elif re.search(r"^(t|l|s|n)$|seq|len|time|tok|ctx|step|frame", side):
+            elif re.search(r"^(t|l|s|n)(_?\d)?$|seq|len|time|tok|ctx|step|frame", side):
                 sides.append(16 if len(shape.sides) == 5 else self.length)
             elif not re.search(r"^[deh]$|dim|hid|emb|model", side) and (series := self._series()):
                 sides.append(series)

@@ -49,5 +49,6 @@ class Following:
                     sources=sources,
                     precision=each.precision,
                     sizes=followed.sizes,
+                    arguments=each.arguments,
                 ),
             )

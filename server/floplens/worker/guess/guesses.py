@@ -49,6 +49,10 @@ def one(kind: str, *shape: int, high: int = 0) -> Option:
     return Option("{}", (Guess(kind, shape, high),))
 
 
+def literally(code: str) -> Option:
+    return Option(code.replace("{", "{{").replace("}", "}}"))
+
+
 def render(arguments: Sequence[Argument], chosen: Sequence[Option], float_type: str = "") -> str:
     pairs = zip(arguments, chosen, strict=True)
     return ", ".join(

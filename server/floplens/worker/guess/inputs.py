@@ -12,7 +12,18 @@ from torch import nn
 from floplens.source import vocabulary as words
 from floplens.source.shapes import written_shapes
 from floplens.worker.guess.facts import Facts
-from floplens.worker.guess.guesses import FLOAT, FULL, INDEX, MASK, RANGE, Argument, Guess, Option, one
+from floplens.worker.guess.guesses import (
+    FLOAT,
+    FULL,
+    INDEX,
+    MASK,
+    RANGE,
+    Argument,
+    Guess,
+    Option,
+    literally,
+    one,
+)
 from floplens.worker.guess.usage import Usage, source_of, usage_of
 
 
@@ -185,7 +196,7 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
         options = [facts.written(written[name], name)] if name in written else []
         options += facts.poses(usage.axes) + facts.scripts * (position == 0)
         options += [Option("0")] if method != "forward" and words.STEP_NUMBER.match(name) else []
-        options += [Option(repr(value).replace("{", "{{").replace("}", "}}")) for value in usage.strings[:3]]
+        options += [literally(repr(value)) for value in usage.strings[:3]]
         containers = _containers(usage, annotation, tensors, facts, classifies)
         certain = (
             usage.keys
@@ -208,7 +219,7 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
             ]
         if position == 0 and any(words.GRAPH.search(other.name) for other in named):
             options.append(one(FLOAT, facts.length, facts.width))  # a row for each node
-        options += by_word + by_layer
+        options += by_word + by_layer + facts.scripts
         ranked = [option for option in tensors if len(option.tensors[0].shape) == usage.rank]
         options += [
             *ranked,

@@ -24,7 +24,7 @@ from floplens.worker.guess.changes import (
 )
 from floplens.worker.guess.clues import Clue, clues, frames_of
 from floplens.worker.guess.facts import Facts
-from floplens.worker.guess.guesses import FLOAT, Argument, Guess, render
+from floplens.worker.guess.guesses import FLOAT, Argument, Guess, Option, render
 from floplens.worker.guess.trial import Found
 
 MAX_TRIES = 400
@@ -76,10 +76,17 @@ class InputSearch:
                 return now.shape[:2] == (1, 1) and now.shape[2:] == first.shape[2:] and not now.fixed
         return False
 
+    def _has_scripts_length(self, first: Option) -> bool:
+        """And its whole shape, if the script gives that."""
+        facts = self._facts
+        return (
+            first in facts.scripts if facts.scripts else any(facts.length in t.shape for t in first.tensors)
+        )
+
     def _offer(self, progress: int, cost: int, chosen: Chosen) -> None:
         if chosen and self._has_one_token(chosen):
             return
-        if self._keeps_length and not any(self._facts.length in t.shape for t in chosen[0].tensors):
+        if self._keeps_length and not self._has_scripts_length(chosen[0]):
             return
         if all(0 < prod(t.shape) <= MAX_ELEMENTS or t.fixed for _, t in places(chosen)):
             heapq.heappush(self._waiting, ((-progress, cost), next(self._order), chosen))

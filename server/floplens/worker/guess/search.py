@@ -8,7 +8,7 @@ from torch import nn
 
 from floplens.source import classes, comments, project, text, vocabulary
 from floplens.source.classes import Definition
-from floplens.source.evidence import IN_DOCS, IN_FILE, IN_FUNCTION, IN_TESTS, Evidence, Use
+from floplens.source.evidence import IN_DOCS, IN_FILE, IN_FUNCTION, IN_TESTS, NO_USE, Evidence, Use
 from floplens.source.inlining import HOLE
 from floplens.source.launches import DOCUMENTED, FUNCTION, MAIN_BLOCK
 from floplens.source.relations import Relations
@@ -30,7 +30,6 @@ WORK_FOR_CONTAINERS = 40_000
 WORK_A_CLASS = 150_000
 MAX_WAYS = 5
 MAX_CONTAINERS = 3
-_NO_USE = Use("", [], IN_TESTS)
 
 
 def _only_wraps(step: Step, name: str) -> bool:
@@ -209,7 +208,7 @@ class Search:
         trusted = (
             use.rank == IN_FILE and bool(use.sources) and scenario.origin == FOUND and not scenario.notes
         )
-        found = Caller(self.trials, scenario, model, use.sizes).find(list(inputs), trusted)
+        found = Caller(self.trials, scenario, model, use).find(list(inputs), trusted)
         more = (
             self.evidence.sources_of_inputs.get(inputs.get(found.scenario.input or "", ""), ())
             if inputs
@@ -223,7 +222,7 @@ class Search:
 
     def _attempt(self, scenario: Scenario, use: Use) -> Found:
         """Builds it, guessing the arguments that are missing, and looks for its input."""
-        key = str((scenario, use.steps, use.sizes))
+        key = str((scenario, use.steps, use.sizes, use.arguments))
         if key not in self._tried:
             self.trials.allow(2 * WORK_A_WAY)
             self.context.clean()
@@ -275,7 +274,7 @@ class Search:
             if not any(f"'{f}()'" in key for key in self._tried)
         ]
         for factory in untried[:MAX_CONTAINERS]:
-            found = self._attempt(Scenario(f"{factory}()", origin=FOUND, within=self.within), _NO_USE)
+            found = self._attempt(Scenario(f"{factory}()", origin=FOUND, within=self.within), NO_USE)
             yield found._replace(anchor="" if self.within else factory)
         if "<" not in name and not self.own_defaults(name) and not self.relations.factories_of(name):
             yield from self._owners(name, 2)
@@ -394,7 +393,7 @@ class Search:
                 return Found(scenario, model)
             shown = self._uses(name) if known and self._needs_input(scenario, model) else ()
             return self._called(
-                scenario, model, _NO_USE._replace(inputs=[t for use in shown for t in use.inputs])
+                scenario, model, NO_USE._replace(inputs=[t for use in shown for t in use.inputs])
             )
         best = None
         uses = (

@@ -1,6 +1,7 @@
 """Says what went wrong, and on which of the user's lines."""
 
 import os
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -50,6 +51,8 @@ def mismatch(call: FailedCall) -> Mismatch | None:
 
 def plain_message(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
+        if (package := error.name.partition(".")[0]) != error.name and package in sys.modules:
+            return f"The model needs `{error.name}`, which the `{package}` of this interpreter does not have"
         return f"The model needs the package `{error.name}`, which is not installed in this interpreter"
     if isinstance(error, SystemExit):
         return f"The code called sys.exit({'' if error.code is None else repr(error.code)})"
