@@ -435,3 +435,16 @@ def test_a_waveform_gets_the_samples_that_its_pooling_needs(found):
             return F.max_pool1d(F.max_pool1d(x, 100), 100)
     """
     assert found({}, model)["shape"] == [1, 16000]
+
+
+def test_the_models_own_side_is_taken_if_it_fits_like_smaller_ones(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, img_size=224):
+            super().__init__()
+            self.embed, self.places = nn.Linear(147, 8), nn.Parameter(torch.zeros(1, 196, 8))
+
+        def forward(self, x):
+            return self.embed(F.unfold(x, 7, stride=16, padding=3).transpose(1, 2)) + self.places
+    """
+    assert found({}, model)["shape"] == [1, 3, 224, 224]

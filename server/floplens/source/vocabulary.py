@@ -22,7 +22,7 @@ SERIES = re.compile(r"^(enc_in|c_in|in(put)?_(channels|chans)|n(um)?_?(vars|vari
 SKELETON = {
     "j": re.compile(r"^(n|num)_?(joints?|point|nodes?)(_in)?$"),
     "m": re.compile(r"^(n|num)_?persons?$"),
-    "t": re.compile(r"^(n_|num_)?frames?$|^window_size$"),
+    "t": re.compile(r"^(n_|num_)?frames?$|^window_size$|^clip_len$"),
     "c": re.compile(r"^in_(chans|channels|features)$"),
 }
 """By the letter that an axis of a clip of poses usually has, what its size is called."""

@@ -203,7 +203,7 @@ class Facts:
                     self.of_kind("2d", self.channels)[0].tensors[0].shape[-1 if side[0] == "w" else -2]
                 )
             elif re.search(r"^(t|l|s|n)(_?\d)?$|seq|len|time|tok|ctx|step|frame", side):
-                sides.append(16 if len(shape.sides) == 5 else self.length)
+                sides.append((self._size_of_axis("t") or 16) if len(shape.sides) == 5 else self.length)
             elif not re.search(r"^[deh]$|dim|hid|emb|model", side) and (series := self._series()):
                 sides.append(series)
             else:

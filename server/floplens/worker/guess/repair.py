@@ -201,7 +201,7 @@ class InputSearch:
                 self._offer(found.progress // (1 + fresh_start), cost + penalty + position, changed)
 
     def _solve_side(self, chosen: Chosen, main: Guess, failed: Found, clue: Clue) -> Chosen | None:
-        """The smallest map with which the failing operator gets the size that it wants."""
+        """The model's own side if the failing operator gets the size that it wants, or else the smallest."""
         axes = spatial(main)
         side, ratio = main.shape[axes[-1]], clue.wanted / clue.got
 
@@ -226,7 +226,9 @@ class InputSearch:
         while low < high and self._may_go_on():
             middle = (low + high) // 2
             low, high = (middle + 1, high) if verdict(middle) < 0 else (low, middle)
+        own = self._facts.sides[1]
         sizes = [
+            *[own] * (len(axes) == 2 and low < own),
             low,
             *(round(size) for size in estimates if 1 <= size <= 4096 and abs(size - round(size)) < 1e-6),
         ]
