@@ -9,7 +9,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from floplens.store import files
+from floplens import files
 from lspclient import Buffer, Editor
 from waiting import until
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 from cattrs import BaseValidationError
 
+from floplens import files
 from floplens.hardware import local
 from floplens.hardware.device import Device
 from floplens.protocol.decoding import decode
@@ -75,9 +76,5 @@ def store(device: str, python: str, calibration: Calibration) -> None:
     """Not that of a GPU that another program was using."""
     if calibration.disturbed and device != "cpu":
         return
-    file = _file(device, python)
-    draft = file.with_suffix(f".{os.getpid()}")
     with suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(calibration._asdict(), indent=1), encoding="utf-8")
-        draft.replace(file)
+        files.replace(_file(device, python), json.dumps(calibration._asdict(), indent=1).encode())

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
+from floplens import files
 from floplens.analysis.model import Model
 from floplens.compare import git
 from floplens.compare.baseline import Baseline
@@ -23,7 +24,7 @@ from floplens.protocol.results import Result
 from floplens.source import listing
 from floplens.source.entries import ENDINGS
 from floplens.source.project import Home
-from floplens.store import cache, files
+from floplens.store import cache
 
 PAUSE_S = 2.0
 """After the last change to its figures, so that writing them never competes with typing."""

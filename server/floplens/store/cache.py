@@ -11,12 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from floplens import files
 from floplens.hardware.calibration import cache_folder
 from floplens.protocol.decoding import decode
 from floplens.protocol.reads import Reads, stamp
 from floplens.source import project, text
 from floplens.source.listing import CONFIGURATION
-from floplens.store import files, packing
+from floplens.store import packing
 
 MAX_BYTES = 2**28
 """Of all entries. Those that have been unused for longest make room."""

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgpack
 import platformdirs
 
+from floplens import files
 from floplens.protocol.reads import stamp
-from floplens.store import files
 
 FORMAT = 1
 """A record is a map, with this under "format". One that a later release wrote is left as it is."""
