@@ -1,18 +1,10 @@
 /** The model that the panel, the marks and the status item are about. It follows the editor and its cursor. */
-import {
-  type Disposable,
-  EventEmitter,
-  type LogOutputChannel,
-  Range,
-  type TextEditor,
-  Uri,
-  window,
-  workspace,
-} from "vscode";
+import { type Disposable, EventEmitter, type LogOutputChannel, Range, Uri, window, workspace } from "vscode";
+import { activeCode, onDidChangeActiveCode } from "./documents";
 import { fileOf } from "./notebooks";
 import { messageOf } from "./plainText";
 import type { FileLine, ModelRef, View } from "./protocol";
-import { isPython, type Servers } from "./servers";
+import type { Servers } from "./servers";
 import { readSetting } from "./settings";
 
 /** A large model's view takes the server a while, and after a keystroke the hints and lenses should go first. */
@@ -77,9 +69,9 @@ export class ActiveModel implements Disposable {
     this.subscriptions = [
       this.changed,
       this.cursorMoved,
-      window.onDidChangeActiveTextEditor((editor) => this.follow(editor)),
+      onDidChangeActiveCode(() => this.follow()),
       window.onDidChangeTextEditorSelection(({ textEditor }) => {
-        if (textEditor === window.activeTextEditor) this.follow(textEditor);
+        if (textEditor === window.activeTextEditor) this.follow();
       }),
       workspace.onDidCloseTextDocument(({ uri }) => this.forget(uri)),
       workspace.onDidCloseNotebookDocument(({ uri }) => this.forget(uri)),
@@ -87,7 +79,7 @@ export class ActiveModel implements Disposable {
         if (!uri || this.isAbout(uri)) this.refreshSoon();
       }),
     ];
-    this.follow(window.activeTextEditor);
+    this.follow();
   }
 
   /** The file that is being followed, whether or not it has a model. */
@@ -146,7 +138,7 @@ export class ActiveModel implements Disposable {
   private forget(closed: Uri): void {
     if (closed.toString() !== this.ref?.uri) return;
     this.ref = this.cursor = this.revealed = undefined;
-    this.follow(window.activeTextEditor);
+    this.follow();
     void this.refresh();
   }
 
@@ -178,9 +170,11 @@ export class ActiveModel implements Disposable {
     return view ?? (ref.name ? server.request("floplens/view", { uri: ref.uri, line: ref.line }) : null);
   }
 
-  private follow(editor: TextEditor | undefined): void {
-    if (!editor || !isPython(editor.document)) return;
-    const cursor = { uri: editor.document.uri.toString(), line: editor.selection.active.line };
+  private follow(): void {
+    const code = activeCode();
+    if (!code) return;
+    const cursor = { uri: code.document.uri.toString(), line: code.line ?? 0 };
+    if (code.line === undefined && this.isAbout(cursor.uri)) return;
     const previous = this.cursor;
     this.cursor = cursor;
     if (this.isRevealing || (cursor.uri === this.revealed?.uri && cursor.line === this.revealed.line)) return;

@@ -1,6 +1,7 @@
 /** The commands of the lenses, the palette, the menus and the panel. */
 import { commands, type Disposable, type ExtensionContext, Uri, window, workspace } from "vscode";
 import type { ActiveModel } from "./activeModel";
+import { activeCode } from "./documents";
 import { DryRuns, showOutput } from "./dryRun";
 import { exportModel } from "./export";
 import { report } from "./failures";
@@ -12,7 +13,7 @@ import { withoutLinks } from "./plainText";
 import { withProgress } from "./progress";
 import type { ModelRef } from "./protocol";
 import { editScenario } from "./scenarioPicker";
-import { isPython, type Servers } from "./servers";
+import type { Servers } from "./servers";
 import { readSetting, writeSetting } from "./settings";
 
 /** A lens passes its model, a menu passes a Uri, and the palette passes nothing. */
@@ -30,10 +31,10 @@ export function registerCommands({ context, host, servers, model, panel }: Parts
   function refOf(argument: Argument): ModelRef | undefined {
     if (argument && !(argument instanceof Uri))
       return { uri: argument.uri, name: argument.name ?? undefined };
-    const editor = window.activeTextEditor;
+    const code = activeCode();
     const uri = argument?.toString();
-    if (editor && isPython(editor.document) && (!uri || uri === editor.document.uri.toString()))
-      return { uri: editor.document.uri.toString(), line: editor.selection.active.line };
+    if (code && (!uri || uri === code.document.uri.toString()))
+      return { uri: code.document.uri.toString(), line: code.line };
     if (uri) return { uri };
     // The walkthrough takes the editor's place.
     return model.view ? { uri: model.view.uri, name: model.view.name } : undefined;

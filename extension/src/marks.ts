@@ -14,8 +14,9 @@ import {
   window,
   workspace,
 } from "vscode";
+import { isPython } from "./documents";
 import type { LineShare } from "./protocol";
-import { isPython, type Servers } from "./servers";
+import type { Servers } from "./servers";
 import { readSetting } from "./settings";
 
 /** The width of a whole model's cost. */

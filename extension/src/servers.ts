@@ -2,38 +2,17 @@
  * Gives each Python file to exactly one folder's server, and starts that server when it is first needed.
  * A notebook whose kernel has another interpreter than its folder goes to a server with that one.
  */
-import {
-  type Disposable,
-  EventEmitter,
-  type TextDocument,
-  Uri,
-  type WorkspaceFolder,
-  window,
-  workspace,
-} from "vscode";
+import { type Disposable, EventEmitter, Uri, type WorkspaceFolder, window, workspace } from "vscode";
 import { FileChangeType, type FileEvent } from "vscode-languageclient/node";
-import { SCHEMES } from "./client";
+import { activeCode, isPython, mentionsTorch, onDidChangeActiveCode } from "./documents";
 import { FolderServer, type Host, type Listener } from "./folderServer";
-import { fileOf, NOTEBOOK_TYPE, notebookOf } from "./notebooks";
+import { fileOf, NOTEBOOK_TYPE } from "./notebooks";
 import type { Progress } from "./protocol";
 import { readSetting } from "./settings";
 
 /** What may show how a model is built. The server itself keeps an eye on the files that a count has read. */
 const WATCHED = "**/{*.py,*.md,*.json,*.yaml,*.yml,pyproject.toml,.git/logs/HEAD}";
 const FILE_EVENT_BATCH_MS = 200;
-
-export function isPython(document: TextDocument): boolean {
-  return (
-    document.languageId === "python" && (SCHEMES.includes(document.uri.scheme) || !!notebookOf(document.uri))
-  );
-}
-
-export function mentionsTorch(document: TextDocument): boolean {
-  const cells = notebookOf(document.uri)?.getCells() ?? [{ document }];
-  return /\b(?:import|from)\s+(?:torch|transformers|diffusers|lightning|pytorch_lightning|trl)|\btorch\.\w/.test(
-    cells.map((cell) => cell.document.getText()).join("\n"),
-  );
-}
 
 const keyOf = (folder: WorkspaceFolder | undefined, kernel = "") => `${folder?.uri ?? ""} ${kernel}`;
 
@@ -74,7 +53,7 @@ export class Servers {
       watcher.onDidChange((uri) => this.fileChanged(uri, FileChangeType.Changed)),
       watcher.onDidDelete((uri) => this.fileChanged(uri, FileChangeType.Deleted)),
       window.onDidChangeVisibleTextEditors(() => this.serveVisible()),
-      window.onDidChangeActiveTextEditor(() => this.serveVisible()),
+      onDidChangeActiveCode(() => this.serveVisible()),
       workspace.onDidOpenTextDocument(() => this.serveVisible()),
       workspace.onDidSaveTextDocument(() => this.serveVisible()),
       workspace.onDidChangeWorkspaceFolders(() => this.reassign()),
@@ -164,9 +143,9 @@ export class Servers {
   }
 
   private serveVisible(): void {
-    const active = window.activeTextEditor?.document;
-    if (active && isPython(active)) this.lastFolder = this.folderOf(active.uri);
-    for (const { document } of window.visibleTextEditors) {
+    const active = activeCode();
+    if (active) this.lastFolder = this.folderOf(active.document.uri);
+    for (const { document } of [...window.visibleTextEditors, ...(active ? [active] : [])]) {
       if (!isPython(document) || !readSetting("enabled", this.scopeOf(document.uri))) continue;
       const server = this.serve(document.uri);
       if (mentionsTorch(document)) server.want();

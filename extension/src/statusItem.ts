@@ -9,7 +9,8 @@ import {
   workspace,
 } from "vscode";
 import type { ActiveModel } from "./activeModel";
-import { isPython, mentionsTorch, type Servers } from "./servers";
+import { activeCode, isPython, mentionsTorch, onDidChangeActiveCode } from "./documents";
+import type { Servers } from "./servers";
 import { readSetting } from "./settings";
 
 const LINKS = {
@@ -37,7 +38,7 @@ export function createStatusItem(servers: Servers, model: ActiveModel): Disposab
   item.name = "FlopLens";
 
   const update = () => {
-    const document = window.activeTextEditor?.document;
+    const document = (activeCode() ?? window.activeTextEditor)?.document;
     // With no text editor active, such as in the walkthrough, the item is about the panel's model.
     const isRelevant = document ? isPython(document) && (model.view || mentionsTorch(document)) : model.view;
     const server = servers.existing(model.uri);
@@ -74,7 +75,7 @@ export function createStatusItem(servers: Servers, model: ActiveModel): Disposab
     item,
     servers.onDidChangeStatus(update),
     model.onDidChange(update),
-    window.onDidChangeActiveTextEditor(update),
+    onDidChangeActiveCode(update),
     workspace.onDidChangeConfiguration((event) => event.affectsConfiguration("floplens") && update()),
   );
 }

@@ -29,10 +29,10 @@ export function notebooks(world) {
   const line = (code) => world.editor.page.locator(".notebook-editor .view-line", { hasText: code }).first();
   const lensesOf = async () => (await world.editor.read("lenses")).map(({ text }) => text).join();
 
-  async function open(file) {
+  async function open(file, cells = CELLS) {
     const { editor } = world;
     const metadata = { language_info: { name: "python" } };
-    fs.writeFileSync(file, JSON.stringify({ cells: CELLS, metadata, nbformat: 4, nbformat_minor: 4 }));
+    fs.writeFileSync(file, JSON.stringify({ cells, metadata, nbformat: 4, nbformat_minor: 4 }));
     await editor.retry(async () => {
       await editor.openQuickInput(file);
       await editor.quickInput.getByText(path.basename(file)).first().click({ timeout: 5000 });
@@ -60,6 +60,14 @@ export function notebooks(world) {
     await expect.poll(() => editor.panel.locator("body").innerText()).toMatch(/cell 4\s*:9/);
     await editor.panel.getByText("return self.head(x)").click();
     await expect.poll(() => editor.hover()).toMatch(/Shape\s4×20\b/);
+  });
+
+  test("the panel goes to a notebook that opens at a cell of text", async () => {
+    const { editor, project } = world;
+    await editor.openAt(project.file("net.py"), "class Net(");
+    await editor.showPanel();
+    await open(project.file("titled.ipynb"), [CELLS[1], ...CELLS]);
+    await expect.poll(() => editor.panel.locator("body").innerText()).toContain("4×100");
   });
 
   test("a notebook has the interpreter of its kernel, and its folder's files keep theirs", async () => {
