@@ -5,39 +5,42 @@ import type { Absence, Asked, PANEL_COMMANDS, ToPanel } from "../src/messages";
 import { run, send } from "./host";
 import { Model, type Pointer } from "./Model";
 
-type Offer = [text: string, button?: string, command?: (typeof PANEL_COMMANDS)[number]];
+type Button = [label: string, command: (typeof PANEL_COMMANDS)[number]];
 
-function offerFor(absence: Absence): Offer {
+function offerFor(absence: Absence): [text: string, ...buttons: Button[]] {
   switch (absence.reason) {
     case "hidden":
-      return ["FlopLens's figures are hidden.", "Show the Figures", "toggle"];
+      return ["FlopLens's figures are hidden.", ["Show the Figures", "toggle"]];
     case "busy":
       return ["Counting…"];
     case "no file":
       return [
         "Open a Python file with an nn.Module to see what it costs.",
-        "Open the Sample Model",
-        "openSample",
+        ["Open the Sample Model", "openSample"],
       ];
     case "no model":
-      return ["No model has been counted in this file.", "Count This File", "count"];
+      return [
+        "No model has been counted in this file. For a script, a dry run says whether it fits, and how long a step takes.",
+        ["Dry-Run This Script", "dryRun"],
+        ["Count This File", "count"],
+      ];
     case "interpreter":
-      return [absence.problem, "Choose Interpreter", "chooseInterpreter"];
+      return [absence.problem, ["Choose Interpreter", "chooseInterpreter"]];
     case "server":
-      return [absence.problem, "Show Log", "showLog"];
+      return [absence.problem, ["Show Log", "showLog"]];
   }
 }
 
 function Absent({ absence }: { absence: Absence }) {
-  const [text, button, command] = offerFor(absence);
+  const [text, ...buttons] = offerFor(absence);
   return (
     <div class="absent">
       <p>{text}</p>
-      {command && (
-        <button type="button" class="primary" onClick={() => run(command)}>
-          {button}
+      {buttons.map(([label, command]) => (
+        <button key={command} type="button" class="primary" onClick={() => run(command)}>
+          {label}
         </button>
-      )}
+      ))}
     </div>
   );
 }

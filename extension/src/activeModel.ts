@@ -1,5 +1,14 @@
 /** The model that the panel, the marks and the status item are about. It follows the editor and its cursor. */
-import { type Disposable, EventEmitter, type LogOutputChannel, Range, Uri, window, workspace } from "vscode";
+import {
+  commands,
+  type Disposable,
+  EventEmitter,
+  type LogOutputChannel,
+  Range,
+  Uri,
+  window,
+  workspace,
+} from "vscode";
 import { activeCode, onDidChangeActiveCode } from "./documents";
 import { fileOf } from "./notebooks";
 import { messageOf } from "./plainText";
@@ -111,7 +120,8 @@ export class ActiveModel implements Disposable {
     try {
       // A preview tab would replace the model's own, and so close the file that the panel is about.
       const selection = new Range(place.line, 0, place.line, 0);
-      await window.showTextDocument(uri, {
+      // `showTextDocument` fails for a cell that is out of view, since it has no editor to give back yet.
+      await commands.executeCommand("vscode.open", uri, {
         selection,
         preserveFocus: true,
         preview: false,

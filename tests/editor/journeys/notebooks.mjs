@@ -62,12 +62,18 @@ export function notebooks(world) {
     await expect.poll(() => editor.hover()).toMatch(/Shape\s4×20\b/);
   });
 
-  test("the panel goes to a notebook that opens at a cell of text", async () => {
+  test("the panel goes to a notebook that opens at a cell of text, and reveals a cell far down", async () => {
     const { editor, project } = world;
     await editor.openAt(project.file("net.py"), "class Net(");
     await editor.showPanel();
-    await open(project.file("titled.ipynb"), [CELLS[1], ...CELLS]);
+    await open(project.file("titled.ipynb"), [
+      CELLS[1],
+      ...CELLS.toSpliced(3, 0, ...Array(40).fill(CELLS[2])),
+    ]);
     await expect.poll(() => editor.panel.locator("body").innerText()).toContain("4×100");
+    await editor.panel.getByText("x = self.body(x)").click();
+    await expect.poll(() => editor.hint("x = self.body")).toContain("4×200");
+    expect(await editor.read("notifications")).toEqual([]);
   });
 
   test("a notebook has the interpreter of its kernel, and its folder's files keep theirs", async () => {
