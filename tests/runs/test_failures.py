@@ -92,6 +92,23 @@ def test_without_its_data_it_gives_the_model_with_its_optimizer_and_a_guessed_ba
     assert "is a guess, but its size is the script's" in run["notes"] and "num_classes = " in run["notes"]
 
 
+@pytest.mark.parametrize(
+    ("steps", "side"), [("", 32), ("transforms.Resize(96), transforms.RandomCrop(64), ", 64)]
+)
+def test_a_guessed_batch_has_the_images_that_the_script_would_load(dry, steps, side):
+    source = f"""
+    from torchvision import datasets, transforms
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).cuda()
+    loader = torch.utils.data.DataLoader(
+        datasets.CIFAR10("data", transform=transforms.Compose([{steps}transforms.ToTensor()])), batch_size=128
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for images, labels in loader:
+        F.cross_entropy(model(images.cuda()), labels.cuda()).backward(); optimizer.step()
+    """
+    assert dry(source, status="error")["train"]["input_shapes"] == [[128, 3, side, side]]
+
+
 def test_a_model_that_is_not_cached_is_named(session, write, tmp_path):
     write("from transformers import AutoModel\nAutoModel.from_pretrained('nobody/no-model')", "train.py")
     report = session.run(["train.py"], tmp_path)

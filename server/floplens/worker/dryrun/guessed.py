@@ -4,20 +4,22 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from floplens.protocol import wire
 from floplens.protocol.trace import Line
+from floplens.source.evidence import NO_USE
 from floplens.source.project import home_of
 from floplens.source.scenario import GUESSED, Scenario
 from floplens.worker.dryrun.watch import Watch
 from floplens.worker.guess.calling import Caller
+from floplens.worker.guess.sizes import Sizes
 from floplens.worker.guess.trial import Trials
 from floplens.worker.process.runtime import Runtime
 from floplens.worker.scenario import variations
@@ -51,44 +53,38 @@ def largest_model(watch: Watch) -> nn.Module | None:
     return models.living[max(sizes, key=sizes.__getitem__)] if any(sizes.values()) else None
 
 
-class Hints(NamedTuple):
-    """What the script's variables say of its batch."""
+class Hints:
+    """What the script says of its batch."""
 
-    batch: int | None = None
-    length: int | None = None
-    sides: tuple[int, ...] = ()
+    def __init__(self) -> None:
+        self.batch: int | None = None
+        self.length: int | None = None
+        """Not from `sizes`, which may be the longest that a model's config allows."""
+        self.sizes = Sizes()
+
+    def look(self, scope: Scope, skipped: Iterable[Line]) -> None:
+        """At the script's variables as they are now, and at the statements that have failed."""
+        frames = (
+            frame for frame, _ in traceback.walk_stack(None) if scope.has_file(frame.f_code.co_filename)
+        )
+        scopes = [*(frame.f_locals for frame in frames), vars(sys.modules["__main__"])]
+        for names in scopes:
+            self.sizes.of_variables(names)
+        sizes = [(name, value) for name, value in _named_values(scopes) if type(value) is int and value > 0]
+        code = "".join(line for file, at in skipped for line in linecache.getlines(file)[at - 1 : at + 3])
+        sizes += [("batch_size", int(written)) for written in re.findall(r"batch_size *= *(\d+)", code)]
+        self.batch = next((size for name, size in sizes if _BATCH.fullmatch(name)), self.batch)
+        self.length = next((size for name, size in sizes if _LENGTH.fullmatch(name)), self.length)
 
 
-def _named_values(scope: Scope) -> Iterator[tuple[str, Any]]:
-    """The script's variables and their fields, as those of its parsed arguments."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if scope.has_file(frame.f_code.co_filename)]
-    for names in (*(frame.f_locals for frame in frames), vars(sys.modules["__main__"])):
-        for name, value in list(names.items()):
-            yield name, value
-            if isinstance(value, dict) or type(value).__name__.endswith(_HOLDERS):
-                fields = value if hasattr(value, "items") else getattr(value, "__dict__", {})
-                keys = (
-                    key for key in list(fields) if _BATCH.fullmatch(str(key)) or _LENGTH.fullmatch(str(key))
-                )
-                yield from ((key, fields[key]) for key in keys)
-
-
-def hints(scope: Scope, skipped: Iterable[Line]) -> Hints:
-    values = list(_named_values(scope))
-    sizes = [(name, value) for name, value in values if type(value) is int and value > 0]
-    code = "".join(line for file, at in skipped for line in linecache.getlines(file)[at - 1 : at + 3])
-    sizes += [("batch_size", int(written)) for written in re.findall(r"batch_size *= *(\d+)", code)]
-    steps = [
-        step
-        for _, value in values
-        if type(value).__name__ == "Compose"
-        for step in vars(value).get("transforms", ())
-    ]
-    crops = [step.size for step in steps if "Crop" in type(step).__name__ and hasattr(step, "size")]
-    batch, length = (
-        next((n for name, n in sizes if kind.fullmatch(name)), None) for kind in (_BATCH, _LENGTH)
-    )
-    return Hints(batch, length, tuple(crops[0]) if crops and isinstance(crops[0], (tuple, list)) else ())
+def _named_values(scopes: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The variables and their fields, as those of parsed arguments."""
+    for name, value in [item for names in scopes for item in names.items()]:
+        yield name, value
+        if isinstance(value, dict) or type(value).__name__.endswith(_HOLDERS):
+            fields = value if hasattr(value, "items") else getattr(value, "__dict__", {})
+            keys = (key for key in list(fields) if _BATCH.fullmatch(str(key)) or _LENGTH.fullmatch(str(key)))
+            yield from ((key, fields[key]) for key in keys)
 
 
 def find_input(
@@ -108,8 +104,10 @@ def find_input(
     trials = Trials(context, simulation)
     trials.scope = scope
     trials.allow(SEARCH_WORK)
-    images = [f"torch.randn(1, {channels}, *{known.sides})" for channels in (3, 1) if known.sides]
-    found = Caller(trials, Scenario("model", origin=GUESSED), model).find(images)
+    sizes = {
+        name: own for name, own in known.sizes.found.items() if name != "seq_len" or own == [known.length]
+    }
+    found = Caller(trials, Scenario("model", origin=GUESSED), model, NO_USE._replace(sizes=sizes)).find(())
     if found.error is not None:
         raise found.error
 

@@ -93,6 +93,7 @@ class Job:
         runtime, request = self.runtime, self.request
         runtime.add_patches(patches.COMMAND_LINE, always=True)
         runtime.add_patches(patches.for_dry_run(lambda: self.watch))
+        runtime.add_patches(self._hints.sizes.patches() * self.attempt.skips_failures, always=True)
         register_optimizer_step_pre_hook(lambda *call: self.watch.progress.before_step(*call))
         register_optimizer_step_post_hook(lambda *call: self.watch.progress.after_step(*call))
         keep_output(os.path.join(runtime.guard.scratch, OUTPUT_FILE))
@@ -192,8 +193,7 @@ class Job:
         self._skipped[frame.f_code.co_filename, line] = guess
         self.watch.loops.skips += 1
         self._model = guessed.largest_model(self.watch) or self._model
-        new, old = guessed.hints(self.scope, self._skipped), self._hints
-        self._hints = guessed.Hints(new.batch or old.batch, new.length or old.length, new.sides or old.sides)
+        self._hints.look(self.scope, self._skipped)
         if self._model is not None and self.watch.progress.optimizers and not guess:
             self._train_on_guess()
             raise Finished

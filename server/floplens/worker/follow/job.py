@@ -25,7 +25,7 @@ from floplens.worker.dryrun.progress import Finished
 from floplens.worker.follow import arguments, tolerance
 from floplens.worker.follow.models import Models
 from floplens.worker.follow.samples import Samples
-from floplens.worker.follow.sizes import Sizes
+from floplens.worker.guess.sizes import Sizes
 from floplens.worker.load.scripts import Scripts
 from floplens.worker.machine import modes
 from floplens.worker.machine.patching import Patch, returning
@@ -154,9 +154,6 @@ class Job:
                     raise FileNotFoundError(name)
 
     def _patches(self) -> list[Patch]:
-        def noting(note: Any) -> Any:
-            return lambda original, *args, **kwargs: (note(*args, **kwargs), original(*args, **kwargs))[1]
-
         # fmt: off
         return [
             *patches.ALONE,
@@ -177,13 +174,7 @@ class Job:
                   returning(self.ABSENT), "The guard does not see its files, windows and cameras"),
             Patch("torch", "save", returning(None), "Nothing is saved"),
             *self.samples.patches(),
-            Patch("torchvision.transforms.transforms torchvision.transforms.v2._container",
-                  "Compose.__init__",
-                  noting(lambda own, transforms: self.sizes.of_transforms(transforms)),
-                  "It sizes the images"),
-            Patch("torchvision.datasets.vision", "VisionDataset.__init__",
-                  noting(lambda own, *args, **kwargs: self.sizes.of_data_set(type(own))),
-                  "Some have one size"),
+            *self.sizes.patches(),
         ]
         # fmt: on
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
-from floplens.worker.follow.sizes import Sizes
 from floplens.worker.follow.tolerance import ABSENT
+from floplens.worker.guess.sizes import Sizes
 from floplens.worker.machine import modes
 from floplens.worker.machine.patching import Patch
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from floplens.source import vocabulary
-from floplens.source.evidence import NO_USE, Use
+from floplens.source.evidence import Use
 from floplens.source.inlining import expression
 from floplens.source.scenario import FOUND, GIVEN, GUESSED, Origin, Scenario, shapes_in
 from floplens.worker.guess import inputs
@@ -160,7 +160,7 @@ def _has_axes_swapped(found: Found) -> bool:
 
 
 class Caller:
-    def __init__(self, trials: Trials, scenario: Scenario, model: nn.Module, use: Use = NO_USE) -> None:
+    def __init__(self, trials: Trials, scenario: Scenario, model: nn.Module, use: Use) -> None:
         self.use, self.sizes = use, use.sizes
         self.trials = trials
         self.scenario = scenario

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from floplens.source import vocabulary
+from floplens.worker.machine.patching import Patch
 
 MAX_DEPTH = 4
 MAX_FIELDS = 300
@@ -63,9 +64,22 @@ class Sizes:
         if sizes and (name not in self._found or rank < self._found[name][0]):
             self._found[name] = rank, sizes
 
-    def of_transforms(self, steps: Sequence[Any]) -> None:
+    def patches(self) -> list[Patch]:
+        transforms = "torchvision.transforms.transforms torchvision.transforms.v2._container"
+        return [
+            Patch(transforms, "Compose.__init__", self._of_transforms, "It sizes the images"),
+            Patch(
+                "torchvision.datasets.vision",
+                "VisionDataset.__init__",
+                self._of_data_set,
+                "Some have one size",
+            ),
+        ]
+
+    def _of_transforms(self, original: Any, whole: object, transforms: Sequence[Any]) -> None:
         """The last that crops or resizes decides."""
-        own = [dict(_fields(vars(step))) for step in steps if _RESIZES.search(type(step).__name__)]
+        original(whole, transforms)
+        own = [dict(_fields(vars(step))) for step in transforms if _RESIZES.search(type(step).__name__)]
         named = (_sides(value) for fields in own for name, value in fields.items() if _SIZE.search(name))
         sizes = [*filter(None, named), *(sides for fields in own for sides in _pairs(fields))]
         self._offer("image_size", _TRANSFORM, sizes[-1] if sizes else [])
@@ -74,9 +88,10 @@ class Sizes:
         """Where the longer one is up to the data."""
         self._offer("image_size", _DATA_SET, _sides(side))
 
-    def of_data_set(self, cls: type) -> None:
-        sides = [side for name, side in _SIDE_OF_A_DATA_SET.items() if name in cls.__name__]
+    def _of_data_set(self, original: Any, data: object, *args: Any, **kwargs: Any) -> None:
+        sides = [side for name, side in _SIDE_OF_A_DATA_SET.items() if name in type(data).__name__]
         self._offer("image_size", _DATA_SET, sides[:1] * 2)
+        original(data, *args, **kwargs)
 
     def of_variables(self, variables: Mapping[str, Any]) -> None:
         """And of their fields, the shallowest first."""
