@@ -183,6 +183,58 @@ def test_a_pages_training_command_is_found(found, page):
     assert found({"train.py": TRAIN, "README.md": page})["model"] == "Net(32)"
 
 
+def test_hydra_builds_the_model_without_a_documented_command(found):
+    pytest.importorskip("hydra")
+    script = """
+    import hydra
+    @hydra.main(version_base="1.3", config_path="configs", config_name="train")
+    def main(cfg):
+        hydra.utils.instantiate(cfg.model)
+    if __name__ == "__main__":
+        main()
+    """
+    config = "model:\n  _target_: model.Net\n  width: 27\n"
+    assert found({"train.py": script, "configs/train.yaml": config})["model"] == "Net(width=27)"
+
+
+def test_a_process_that_the_script_starts_is_followed(found):
+    script = """
+    import multiprocessing
+    from model import Net
+    def work(rank, width):
+        Net(width + rank)
+    if __name__ == "__main__":
+        multiprocessing.Process(target=input, daemon=True).start()
+        for rank in range(2):
+            multiprocessing.Process(target=work, args=(rank, 12)).start()
+    """
+    assert found({"train.py": script})["model"] == "Net(12)"
+
+
+def test_a_config_keeps_its_class_however_short_it_is(found):
+    model = MODEL.replace("width=2,", "h,").replace("super()", "width = h.width; super()")
+    files = {
+        "env.py": "class Fields(dict):\n    __getattr__ = dict.get",
+        "train.py": "from env import Fields\nfrom model import Net\nnet = Net(Fields(width=11))",
+    }
+    assert found(files, model)["model"] == "Net(import_module('env').Fields({'width': 11}))"
+
+
+def test_a_script_in_a_package_finds_the_projects_files(found):
+    script = "from model import Net\nnet = Net(int(open('sizes/width.txt').read()))"
+    files = {"package/__init__.py": "", "package/train.py": script, "sizes/width.txt": "13"}
+    assert found(files)["model"] == "Net(13)"
+
+
+def test_a_file_with_the_name_of_its_folder_can_import_its_neighbours(session, write):
+    write("WIDTH = 6", "model/sizes.py")
+    path = write(
+        "from model.sizes import WIDTH\n" + MODEL.replace("width=2", "width=WIDTH"), "model/model.py"
+    )
+    (own,) = session.profile(path).to_dict()["models"]
+    assert own["total"]["params"] == 4 * 6 + 7 * 3
+
+
 def test_a_scripts_size_outranks_a_default_that_it_does_not_pass(found):
     model = MODEL.replace("classes=3", "classes=3, img_size=224")
     script = "from model import Net\nconfig = {'input_h': 96, 'input_w': 80}\nnet = Net(5)"
@@ -437,14 +489,15 @@ def test_a_waveform_gets_the_samples_that_its_pooling_needs(found):
     assert found({}, model)["shape"] == [1, 16000]
 
 
-def test_the_models_own_side_is_taken_if_it_fits_like_smaller_ones(found):
-    model = """
+@pytest.mark.parametrize(("argument", "tokens", "side"), [("img_size=220", 196, 220), ("", 49, 112)])
+def test_of_the_sides_that_fit_the_models_own_or_a_usual_one_is_taken(found, argument, tokens, side):
+    model = f"""
     class Net(nn.Module):
-        def __init__(self, img_size=224):
+        def __init__(self, {argument}):
             super().__init__()
-            self.embed, self.places = nn.Linear(147, 8), nn.Parameter(torch.zeros(1, 196, 8))
+            self.embed, self.places = nn.Linear(147, 8), nn.Parameter(torch.zeros(1, {tokens}, 8))
 
         def forward(self, x):
             return self.embed(F.unfold(x, 7, stride=16, padding=3).transpose(1, 2)) + self.places
     """
-    assert found({}, model)["shape"] == [1, 3, 224, 224]
+    assert found({}, model)["shape"] == [1, 3, side, side]

@@ -99,7 +99,7 @@ def test_a_file_runs_once_under_its_real_name_and_registries_fill(session, write
 def test_a_module_that_an_installed_package_lacks_is_told_from_a_missing_package(check):
     check(
         """
-        from torch._six import inf  #= error: which the `torch` of this interpreter does not have
+        from torch._six import inf  #= error: `torch._six`, which this `torch` does not have
 
         class Net(nn.Module):
             def forward(self, x):

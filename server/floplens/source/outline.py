@@ -1,6 +1,7 @@
 """All that can be read from one file before any of it runs."""
 
 import ast
+import os
 import re
 from typing import NamedTuple
 
@@ -25,11 +26,23 @@ class Outline(NamedTuple):
         return Scenario(f"{factory}()" if is_function else factory, origin=FOUND)
 
 
+def _packages_above(path: str, node: ast.stmt) -> int:
+    """How many of the file's folders must be packages for that statement to work."""
+    if isinstance(node, ast.ImportFrom) and node.level:
+        return node.level
+    names = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+    names += [each.name for each in node.names] if isinstance(node, ast.Import) else []
+    folder = os.path.dirname(path)
+    own = os.path.basename(folder)
+    is_shadowed = os.path.isfile(os.path.join(folder, f"{own}.py"))
+    return int(is_shadowed and any(name.startswith(f"{own}.") for name in names))
+
+
 def outline(path: str, source: str, buffers: text.Buffers, workspace: str | None = None) -> Outline:
     """Raises SyntaxError."""
     tree = text.parse(source, path)
     statements = list(classes.top_level(tree.body))
-    levels = max((node.level for node in statements if isinstance(node, ast.ImportFrom)), default=0)
+    levels = max((_packages_above(path, node) for node in statements), default=0)
     home = project.home_of(path, workspace, levels)
     written = comments.read(source, tree)
     with_scenario = {name for name, _ in written.scenarios}

@@ -30,7 +30,7 @@ def parsed(config: str, original: Any, parser: argparse.ArgumentParser, *args: A
     for action in parser._actions:
         is_config = config and _CONFIG.search(action.dest) and action.nargs is None
         if getattr(namespace, action.dest, True) is None and (
-            action in required or action.dest in ("config", "cfg")
+            action in required or (action.dest in ("config", "cfg") and not action.choices)
         ):
             first = next(iter(action.choices)) if action.choices else config if is_config else ABSENT
             setattr(namespace, action.dest, first if action in required or is_config else None)

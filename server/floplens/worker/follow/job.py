@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from inspect import Parameter, signature
 from itertools import takewhile
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch import nn
@@ -26,6 +26,7 @@ from floplens.worker.follow import arguments, tolerance
 from floplens.worker.follow.models import Models
 from floplens.worker.follow.samples import Samples
 from floplens.worker.guess.sizes import Sizes
+from floplens.worker.load.libraries import LastResort
 from floplens.worker.load.scripts import Scripts
 from floplens.worker.machine import modes
 from floplens.worker.machine.patching import Patch, returning
@@ -44,19 +45,6 @@ MAX_SKIPS_LOOKED_AT = 40
 MAX_DATA_FILES = 400
 MAX_DATA_BYTES = 2**25
 _READING = ("open", "os.scandir", "os.listdir")
-
-
-class _LastResort:
-    """Finds what the author has installed in editable mode, or has put on the path by hand.
-
-    On `sys.path`, even at its end, a `utils.py` would hide the script's own folder `utils`.
-    """
-
-    def __init__(self, folders: list[str]) -> None:
-        self._folders = folders
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return None if path else PathFinder.find_spec(name, self._folders)
 
 
 class Job:
@@ -142,6 +130,10 @@ class Job:
         self._is_over = True
         raise Finished
 
+    def _start_process(self, original: Any, process: BaseProcess) -> None:
+        if not (process.daemon or self.models.has_any):
+            process.run()
+
     def _ration_data(self, event: str, args: tuple[Any, ...]) -> None:
         if (
             event in _READING
@@ -168,6 +160,8 @@ class Job:
                   original(stream, Loader or import_module("yaml").FullLoader), "It once needed no loader"),
             Patch("timm.models._factory", "model_entrypoint", arguments.without_newer_ones,
                   "A factory written for an older timm lacks those that it now passes"),
+            Patch("multiprocessing.process", "BaseProcess.start", self._start_process,
+                  "It may be the one that trains"),
             Patch("time", "sleep", returning(None), "Nothing is waited for"),
             Patch("torch.autograd", "_engine_run_backward", self._finish, "Nothing is trained"),
             Patch("cv2", "imwrite imshow namedWindow waitKey VideoCapture VideoWriter",
@@ -206,8 +200,8 @@ class Job:
         arguments.stand_in_for_configargparse()
         runtime.attach(self.scripts)
         self.scripts.enter(launch.command, launch.folder)
-        sys.meta_path.append(_LastResort([*self.request["home"].first, *self.request["home"].last]))
-        runtime.protect(True, "")
+        sys.meta_path.append(LastResort([*self.request["home"].first, *self.request["home"].last]))
+        runtime.protect(True, self.request["home"].root)
         project.is_installed(launch.path)  # its first call lists folders, which the hook would hear of
         sys.addaudithook(self._ration_data)
         runtime.start_clock(self.request["options"].timeout_s)

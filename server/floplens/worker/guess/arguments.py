@@ -92,9 +92,7 @@ class Call:
                 if isinstance(error, NeedsValues) or (own and not isinstance(error, (OSError, ImportError)))
                 else None
             )
-        plain = isinstance(value, (int, float, str, list, tuple, dict, type(None))) and not text.startswith(
-            "*"
-        )
+        plain = type(value) in (int, bool, float, str, list, tuple, dict, type(None)) and text[0] != "*"
         return (
             repr(value)
             if plain

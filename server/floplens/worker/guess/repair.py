@@ -32,6 +32,7 @@ MAX_COST = 8
 """How far-fetched a guess may be that got no further than the one that it came from."""
 MAX_ELEMENTS = 2**30
 OTHER_SIDES = (256, 32, 64, 128, 512)
+USUAL_SIDES = (28, 32, 48, 64, 84, 96, 112, 128, 160, 192, 224, 227, 256, 299, 384, 416, 448, 512)
 WAVES = (16000, 64000)
 """Lengths for a single channel that has run out of samples."""
 
@@ -201,7 +202,7 @@ class InputSearch:
                 self._offer(found.progress // (1 + fresh_start), cost + penalty + position, changed)
 
     def _solve_side(self, chosen: Chosen, main: Guess, failed: Found, clue: Clue) -> Chosen | None:
-        """The model's own side if the failing operator gets the size that it wants, or else the smallest."""
+        """A map with which the failing operator gets the size that it wants: a usual one, or the smallest."""
         axes = spatial(main)
         side, ratio = main.shape[axes[-1]], clue.wanted / clue.got
 
@@ -226,9 +227,9 @@ class InputSearch:
         while low < high and self._may_go_on():
             middle = (low + high) // 2
             low, high = (middle + 1, high) if verdict(middle) < 0 else (low, middle)
-        own = self._facts.sides[1]
+        usual = [self._facts.sides[1], *(each for each in USUAL_SIDES if each >= low)][:2]
         sizes = [
-            *[own] * (len(axes) == 2 and low < own),
+            *(each for each in usual if len(axes) == 2 and low <= each < 2 * low),
             low,
             *(round(size) for size in estimates if 1 <= size <= 4096 and abs(size - round(size)) < 1e-6),
         ]

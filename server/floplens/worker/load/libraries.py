@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +45,19 @@ class _Wrapped(Loader):
             # Its finished submodules refer to this very object, so the next try runs in it again.
             libraries.unfinished[spec.name] = module
             raise
+
+
+class LastResort(MetaPathFinder):
+    """Finds what the author may have put on the path by hand, or installed in editable mode.
+
+    On `sys.path`, even at its end, a `utils.py` would hide a folder `utils` that has no `__init__.py`.
+    """
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = list(folders)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, self._folders) if path is None else None
 
 
 class Libraries(MetaPathFinder):

@@ -16,6 +16,7 @@ from floplens.source import imports, project, text
 from floplens.source.notebooks import is_notebook
 from floplens.source.project import Home
 from floplens.worker.load.lazy import LazyModule, Surroundings
+from floplens.worker.load.libraries import LastResort
 from floplens.worker.load.program import Program
 
 _ESSENTIAL = frozenset((*sys.stdlib_module_names, "torch", "floplens", "numpy", "__main__"))
@@ -97,7 +98,7 @@ class Sources(Loader):
         )
         at = next(packages, len(sys.path))
         sys.path[at:at] = first
-        sys.path += self.home.last
+        sys.meta_path.append(LastResort(self.home.last))
         sys.argv[:] = [self.home.path]
         if first:
             os.chdir(os.path.dirname(self.home.path) if is_notebook(self.home.path) else self.home.root)

@@ -52,7 +52,7 @@ def mismatch(call: FailedCall) -> Mismatch | None:
 def plain_message(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         if (package := error.name.partition(".")[0]) != error.name and package in sys.modules:
-            return f"The code needs `{error.name}`, which the `{package}` of this interpreter does not have"
+            return f"The code needs `{error.name}`, which this `{package}` does not have"
         return f"The code needs the package `{error.name}`, which is not installed in this interpreter"
     if isinstance(error, SystemExit):
         return f"The code called sys.exit({'' if error.code is None else repr(error.code)})"
