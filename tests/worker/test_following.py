@@ -235,6 +235,28 @@ def test_a_file_with_the_name_of_its_folder_can_import_its_neighbours(session, w
     assert own["total"]["params"] == 4 * 6 + 7 * 3
 
 
+@pytest.mark.parametrize(("channels", "length"), [(1, 8192), (80, 32)])
+def test_a_sound_has_the_scripts_samples_or_their_frames(found, channels, length):
+    model = MODEL.replace("Conv2d(3", f"Conv2d({channels}").replace("Conv2d", "Conv1d")
+    sizes = "h = dict(sampling_rate=22050, segment_size=8192, hop_size=256)"
+    assert found({"train.py": f"from model import Net\n{sizes}\nnet = Net(5)"}, model)["shape"] == [
+        1,
+        channels,
+        length,
+    ]
+
+
+def test_a_config_that_has_been_renamed_since_its_page_is_found(found):
+    script = "import json, sys\nfrom model import Net\nnet = Net(**json.load(open(sys.argv[2])))"
+    files = {"conf/other.json": '{"width": 3}', "conf/train_large.json": '{"width": 19}', "train.py": script}
+    assert found({**files, "README.md": "python train.py --opt conf/train.json"})["model"] == "Net(width=19)"
+
+
+def test_a_class_that_the_script_takes_by_its_name_is_followed(found):
+    script = "import importlib\nname = 'mod' + 'el'\nnet = getattr(importlib.import_module(name), 'Net')(17)"
+    assert found({"train.py": script})["model"] == "Net(17)"
+
+
 def test_a_scripts_size_outranks_a_default_that_it_does_not_pass(found):
     model = MODEL.replace("classes=3", "classes=3, img_size=224")
     script = "from model import Net\nconfig = {'input_h': 96, 'input_w': 80}\nnet = Net(5)"

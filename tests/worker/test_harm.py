@@ -97,6 +97,8 @@ def test_so_it_does_in_a_worker_that_is_not_forked(run, monkeypatch):
         "log = logging.getLogger('a'); log.addHandler(logging.FileHandler('train.log')); "
         "log.error('hello!'); width = len(open('train.log').read())",
         "os.remove(KEPT); width = 1 if os.path.exists(KEPT) else 7",
+        r"p = '\\\\?\\' * (os.name == 'nt') + os.path.abspath('long' * 50); "
+        "f = open(p, 'w'); f.write('7'); f.close(); width = int(open(p).read())",
         "import tempfile; d = tempfile.TemporaryDirectory(); open(d.name + '/a', 'w'); width = 7",
     ],
 )

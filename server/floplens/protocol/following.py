@@ -30,6 +30,6 @@ class Followed(NamedTuple):
     built: Sequence[Built] = ()
     """Each comes before its parts."""
     sizes: Mapping[str, Sequence[int]] = {}
-    """What the script says of its samples: `image_size`, `seq_len`, and in `enc_in` how many series."""
+    """What the script says of its samples: `image_size`, `seq_len`, a sound's `samples`, and so on."""
     is_late: bool = False
     """Its time was up before its work was."""

@@ -1,6 +1,7 @@
 """The ways into a project that may build a class: its documented runs, its scripts and its functions."""
 
 import ast
+import difflib
 import fnmatch
 import os
 import re
@@ -107,7 +108,11 @@ class Entries:
         if not path.lower().endswith((*CONFIGURATION, ".py")) or os.path.exists(os.path.join(folder, path)):
             return word
         pattern = os.path.normpath(os.path.join(folder, _PLACEHOLDER.sub("*", path)))
-        matches = fnmatch.filter(sorted(self._configs), pattern)
+        beside = os.path.join(os.path.dirname(pattern), "*" + os.path.splitext(pattern)[1])
+        configs = sorted(self._configs)
+        matches = fnmatch.filter(configs, pattern)
+        if not matches and os.path.dirname(path):  # it has been renamed since
+            matches = difflib.get_close_matches(pattern, fnmatch.filter(configs, beside), 1)
         return option + equals + os.path.relpath(matches[0], folder) if matches else word
 
     def _trains(self, script: str, words: Sequence[str] = ()) -> bool:
@@ -201,7 +206,7 @@ class Entries:
         makers = self._makers(name)
         is_named = partial(self._is_named, makers=makers)
         every = [*self._runs, *self._documented, *self._undocumented(makers), *self._functions(makers)]
-        imports = re.compile(rf"import .*\b{re.escape(name)}\b")
+        imports = re.compile(rf"import(_module\(| ).*\b{re.escape(name)}\b")
 
         def may_build(entry: Entry) -> bool:
             if entry.script == self._home.path and entry.rank >= MAIN_BLOCK:

@@ -12,13 +12,15 @@ from functools import lru_cache
 from floplens.source import notebooks
 
 MAX_SOURCE_BYTES = 16 * 2**20
+LONG_PATH = "\\\\?\\"
 
 Buffers = Mapping[str, str]
 """Text by canonical path."""
 
 
 def canonical(path: str | os.PathLike[str]) -> str:
-    return os.path.realpath(path)
+    """Without the mark that Windows wants on a long path."""
+    return os.path.realpath(path).replace(LONG_PATH + "UNC", "\\").removeprefix(LONG_PATH)
 
 
 def normalise(text: str) -> str:

@@ -86,7 +86,8 @@ class Samples:
     def _sample(self, dataset: Any, blank: tuple[int, int]) -> Any:
         self.blank = blank
         try:
-            return tree_map(_batched, dataset[0])
+            sample = dataset[0]
+            return ABSENT if sample is None else tree_map(_batched, sample)
         finally:
             self.blank = None
 
@@ -100,7 +101,8 @@ class Samples:
 
     def _build(self, original: Any, loader: DataLoader[Any], dataset: Any, *args: Any, **kwargs: Any) -> None:
         """Only how it collates bears on a batch of one."""
-        original(loader, dataset, kwargs.get("batch_size", 1) and 1, collate_fn=kwargs.get("collate_fn"))
+        size = None if kwargs.get("batch_size", 1) is None else 1
+        original(loader, dataset, size, collate_fn=kwargs.get("collate_fn"))
 
     def _batches(self, original: Any, loader: DataLoader[Any]) -> Iterator[Any]:
         """One sample is small, and its transforms may need its values."""

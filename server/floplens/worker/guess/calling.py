@@ -264,7 +264,8 @@ class Caller:
 
     def _search(self, arguments: Sequence[Argument], facts: Facts, best_origin: Origin) -> Found:
         first = [tensor.shape for each in arguments[:1] for tensor in each.options[0].tensors]
-        has_length = "seq_len" in self.sizes and any(facts.length in shape[1:] for shape in first)
+        is_stated = not self.sizes.keys().isdisjoint(("seq_len", "samples"))
+        has_length = is_stated and any(facts.length in shape[1:] for shape in first)
         for keeps_length in (True, False) if has_length else (False,):
             run = partial(self._run_guess, arguments, origin=GUESSED)
             found, chosen = InputSearch(

@@ -60,6 +60,9 @@ class Facts:
         self.length = next((n for n in lengths if 1 < n <= MAX_GUESSED_LENGTH), words.USUAL_LENGTH)
         if "seq_len" in sizes and not (tables and sizes["seq_len"][0] > MAX_SCRIPTS_TOKENS):
             self.length = sizes["seq_len"][0]
+        elif "samples" in sizes and not tables:
+            is_spectrum = dict(self.first).get("1d", 1) > 2 and "hop" in sizes
+            self.length = sizes["samples"][0] // (sizes["hop"][0] if is_spectrum else 1)
         self.sides = self._sides()
         is_series = {"seq_len", "enc_in"} <= sizes.keys()
         self.scripts = [one(FLOAT, 1, self.length, sizes["enc_in"][0])] if is_series else []

@@ -17,6 +17,8 @@ USUAL_RATE = 16000
 _FOR_TESTING = re.compile(r"test|val|eval|infer")
 _SIDE_OF_A_DATA_SET = {"CIFAR": 32, "SVHN": 32, "MNIST": 28, "STL10": 96}
 _SECONDS = re.compile(r"^(segment|duration|seg_len|seconds|chunk_sec\w*)$")
+_SAMPLES = re.compile(r"^(segment|chunk|audio|sample|cut)_(size|len(gth)?|samples)$")
+_HOP = re.compile(r"^hop_(size|len(gth)?|samples)$")
 _RATE = re.compile(r"^(sampl(e|ing)_rate|sr)$")
 _RESIZES, _SIZE = re.compile("Crop|Resiz|Rescal|Scale"), re.compile(r"(^|output_|crop_|im\w+_)size$")
 _HEIGHT = re.compile(r"(|(?:im|input|crop|train)\w*?)(height|(?<=.)h)")
@@ -114,7 +116,11 @@ class Sizes:
                 if vocabulary.SERIES.match(name) and type(value) is int and name != "in_channels":
                     self._offer("enc_in", rank, [value])
                 if _SECONDS.match(name) and 0 < numbers.get(name, 0) < 100:
-                    self._offer("seq_len", rank, [round(value * rate) for rate in rates[:1]])
+                    self._offer("samples", rank, [round(value * rate) for rate in rates[:1]])
+                if rates and _SAMPLES.match(name) and numbers.get(name, 0) > 1000:
+                    self._offer("samples", rank, [int(value)])
+                if _HOP.match(name) and type(value) is int and value > 1:
+                    self._offer("hop", rank, [value])
                 if _PATCH.search(name) and numbers.get(name, 0) > MOST_OF_A_TOKEN:
                     self._offer("image_size", rank, _sides(value))
                 if (

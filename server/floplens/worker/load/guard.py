@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from floplens.source.project import is_within
+from floplens.source.text import canonical
 from floplens.worker.load import landlock
 from floplens.worker.machine.files import WRITING, disk
 
@@ -97,7 +98,7 @@ class Guard:
             return
         name = os.fsdecode(path)
         with disk.aside():
-            real = os.path.realpath(name)
+            real = canonical(name)
         if name != os.devnull and real != self.scratch and not is_within(real, self.scratch):
             raise Refused(f"change {name} in this way")
 

@@ -13,10 +13,13 @@ from urllib.parse import unquote, urlsplit
 
 from floplens.protocol.reads import Stamp, stamp
 from floplens.source.project import is_installed, is_within
+from floplens.source.text import LONG_PATH, canonical
 from floplens.worker.machine.patching import Replacement
 
 MAX_COPIED_BYTES = 2**28
 MAX_RECORDED_READS = 2000
+MAX_PLAIN_PATH = 247
+"""Of a folder on Windows. A copy's path is longer than its file's."""
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
 
@@ -84,7 +87,8 @@ class Disk:
 
     def _copy_of(self, real: str) -> str:
         drive, rest = os.path.splitdrive(real)
-        return os.path.join(self._copies, drive.replace(":", "").strip(os.sep), rest.lstrip(os.sep))
+        copy = os.path.join(self._copies, drive.replace(":", "").strip(os.sep), rest.lstrip(os.sep))
+        return LONG_PATH + copy if drive and len(copy) > MAX_PLAIN_PATH else copy
 
     def _is_removed(self, real: str) -> bool:
         return any(real == gone or is_within(real, gone) for gone in self._removed)
@@ -97,7 +101,7 @@ class Disk:
         if name == os.devnull or "://" in name or (name.startswith(_SYSTEM) and "/shm/" not in name):
             return None
         with self.aside():
-            real = os.path.realpath(name)
+            real = canonical(name)
         return None if real == self.scratch or is_within(real, self.scratch) else real
 
     def _record(self, real: str, use: int) -> None:
@@ -148,7 +152,7 @@ class Disk:
         return copy
 
     def is_copy(self, path: Any) -> bool:
-        return bool(self._copies) and isinstance(path, str) and is_within(path, self._copies)
+        return bool(self._copies) and isinstance(path, str) and is_within(canonical(path), self._copies)
 
     def remove(self, path: Any) -> bool:
         """A file, or a folder with all that is in it. False if the real call is to do it."""
