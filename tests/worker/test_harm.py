@@ -40,6 +40,7 @@ WRITERS = [
     "torch.from_file(KEPT, shared=True, size=100).zero_()",
     "sqlite3.connect('runs.db').execute('create table runs (a)')",
     "shutil.copy2(__file__, KEPT)",
+    "import filelock; filelock.FileLock(os.path.abspath('locks/new.lock')).acquire().lock.release()",
 ]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from floplens.files import digest
 from floplens.protocol.reads import Stamp, stamp
 from floplens.source.project import is_installed, is_within
 from floplens.source.text import LONG_PATH, canonical
@@ -306,6 +307,12 @@ def sqlite_database(original: Any, database: Any, *args: Any, **kwargs: Any) -> 
     if os.path.isfile(f"{path}-wal"):
         disk.path(f"{path}-wal", CHANGE)
     return original(disk.path(path, CHANGE), *args, **kwargs)
+
+
+def file_lock(original: Any, lock: Any, lock_file: Any, *args: Any, **kwargs: Any) -> None:
+    """What it guards is changed only in scratch, so the lock is there too, under a name that is short."""
+    name = os.path.join(disk.scratch, f"{digest(os.path.abspath(lock_file))}.lock")
+    original(lock, name if disk.is_protected else lock_file, *args, **kwargs)
 
 
 def lmdb_environment(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
