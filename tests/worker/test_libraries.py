@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch
 
 from worker.test_machine import net
 
@@ -115,6 +116,7 @@ def test_quantised_layers_have_their_true_parameters_bytes_and_macs(count, packa
     assert model["uncounted"] == []
 
 
+@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs fbgemm")
 def test_a_model_is_quantised_statically_without_its_values(count):
     pytest.importorskip("torchvision")
     start = "self.net = torchvision.models.quantization.resnet18(quantize=True)"
