@@ -61,8 +61,9 @@ class Facts:
         if "seq_len" in sizes and not (tables and sizes["seq_len"][0] > MAX_SCRIPTS_TOKENS):
             self.length = sizes["seq_len"][0]
         elif "samples" in sizes and not tables:
-            is_spectrum = dict(self.first).get("1d", 1) > 2 and "hop" in sizes
-            self.length = sizes["samples"][0] // (sizes["hop"][0] if is_spectrum else 1)
+            takes_wave = self.first[:1] in ([], [("1d", 1)], [("1d", 2)])
+            if takes_wave or "hop" in sizes:
+                self.length = sizes["samples"][0] // (1 if takes_wave else sizes["hop"][0])
         self.sides = self._sides()
         is_series = {"seq_len", "enc_in"} <= sizes.keys()
         self.scripts = [one(FLOAT, 1, self.length, sizes["enc_in"][0])] if is_series else []
