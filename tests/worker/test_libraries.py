@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch
 
 from worker.test_machine import net
 
