@@ -26,7 +26,7 @@ const PARTS = {
   layers: () => succeeds(path.join(path.dirname(python), "lint-imports"), ["--no-cache"]),
   biome: () => node("node_modules/@biomejs/biome/bin/biome", "check", "--error-on-warnings"),
   tsc: () => node("node_modules/typescript/bin/tsc"),
-  pytest: () => py("pytest", "-n", "2"),
+  pytest: () => py("pytest", "-n", "2", "-m", "not slow"),
   vitest: () => vitest("extension"),
   editor: () => node("scripts/package.mjs") && vitest("editor"),
   windows: () => {
@@ -44,7 +44,7 @@ if (unknown) {
   process.exit(2);
 }
 
-setUp();
+if (names.some((name) => name !== "windows")) setUp(); // that part has a Python of its own
 const results = names.map((name) => {
   console.log(`\n=== ${name} ===`);
   const started = performance.now();

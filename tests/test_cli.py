@@ -75,6 +75,7 @@ def test_a_repeated_model_counts_each_side_by_side(write, capsys):
 
 
 @pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="this torch has it elsewhere")
+@pytest.mark.slow
 def test_the_sharded_sample_fits_its_gpus(session):
     run = session.run("torchrun --nproc-per-node 8 sharded.py", SAMPLES, "h100").to_dict()["run"]
     assert (run["gpus"], run["memory"]["fit"]["verdict"]) == (8, "fits")

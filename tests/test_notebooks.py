@@ -74,6 +74,7 @@ def test_a_dry_run_has_its_training_step(session, notebook, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_it_is_compared_with_its_commit_however_large_its_outputs(notebook, commit, capsys):
     path = notebook(outputs=["x" * 2**20])
     commit()

@@ -64,7 +64,7 @@ def shown(buffer):
     return buffer.settled(), [hint["label"] for hint in hints], buffer.request("view")["scenario"]["input"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2))])
 def test_a_history_leaves_no_mark(editor, write, tmp_path, tmp_path_factory, seed):
     chance, paths = random.Random(seed), {name: write(source, name) for name, source in FILES.items()}
     buffers, choices, other = {}, [], Editor(tmp_path_factory.getbasetemp())

@@ -118,6 +118,7 @@ def test_a_shape_comment_is_followed(show):
     buffer.counted("4×9×10")
 
 
+@pytest.mark.slow
 def test_an_upgraded_package_is_followed(write, tmp_path, monkeypatch):
     def install(width):
         write(f"WIDTH = {width}", "site-packages/sizes/__init__.py", header=False)

@@ -13,8 +13,9 @@ import torch
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="the job needs today's FSDP2 and pipelines")
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "parallel"
-ON_THE_CPU = """ddp ddp-hook ddp-no-sync zero fsdp1 fsdp1-original fsdp1-hybrid fsdp2-mixed hsdp sequence
-    tensor-fsdp 1f1b zero-bubble 1f1b-fsdp pipeline-by-hand experts by-hand""".split()
+MAIN_WAYS = "ddp zero fsdp1-original fsdp2-mixed tensor-fsdp 1f1b experts by-hand".split()
+OTHER_WAYS = """ddp-views ddp-hook ddp-no-sync fsdp1 fsdp1-gradients fsdp1-hybrid fsdp2 fsdp2-kept
+    fsdp2-prefetch hsdp tensor sequence gpipe interleaved zero-bubble 1f1b-fsdp pipeline-by-hand""".split()
 WIDTH, DEPTH = 2048, 8
 BLOCK, EMBEDDING = 12 * WIDTH**2 + 7 * WIDTH, 4 * WIDTH**2
 PARAMS = DEPTH * BLOCK + 2 * EMBEDDING + 4 * WIDTH
@@ -45,10 +46,11 @@ def job(session):
     return run
 
 
-def test_each_way_does_what_it_does_with_gloo(job, tmp_path):
+@pytest.mark.parametrize("ways", [MAIN_WAYS, pytest.param(OTHER_WAYS, marks=pytest.mark.slow)])
+def test_each_way_does_what_it_does_with_gloo(job, tmp_path, ways):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "PYTHONDONTWRITEBYTECODE": "1"}
-    subprocess.run([sys.executable, FOLDER / "real.py", tmp_path, *ON_THE_CPU], env=environment, check=True)
-    for way in ON_THE_CPU:
+    subprocess.run([sys.executable, FOLDER / "real.py", tmp_path, *ways], env=environment, check=True)
+    for way in ways:
         run = job(way, "cpu", 32)
         real = json.loads((tmp_path / f"{run['rank']}.json").read_text())[way]
         ours = {name: nbytes for name, nbytes in run["moved"].items() if name != "barrier"}
@@ -140,6 +142,7 @@ def test_stages_that_take_turns_add_up(job):
     assert run["waiting_s"] / run["forecast_s"] == pytest.approx(3 / 4, abs=0.02)
 
 
+@pytest.mark.slow
 def test_summary_of_a_live_job_gives_one_ranks_figures_and_leaves_the_job_as_it_was():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "PYTHONDONTWRITEBYTECODE": "1"}
     found = json.loads(

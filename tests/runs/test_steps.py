@@ -301,7 +301,9 @@ def test_the_replays_of_a_cuda_graph_do_its_work_without_its_launches(dry, after
     assert run["train"]["cost"]["forecast_s"] < eager["train"]["cost"]["forecast_s"]
 
 
-@pytest.mark.parametrize(("warm_up", "trains"), [(500, True), (10**5, False)])
+@pytest.mark.parametrize(
+    ("warm_up", "trains"), [(500, True), pytest.param(10**5, False, marks=pytest.mark.slow)]
+)
 def test_training_that_starts_after_a_warm_up_is_reached_or_said_to_be_missing(dry, warm_up, trains):
     late = f"""
     x = batch(1)

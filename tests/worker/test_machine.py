@@ -249,6 +249,7 @@ def test_a_copy_on_another_stream_hides_behind_a_product(figures):
     assert exposed.total.forecast_s - hidden.total.forecast_s == pytest.approx(2**29 / 25e9, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_graph_of_many_steps_is_freed(check):
     source = """
         class Net(nn.RNNCell):

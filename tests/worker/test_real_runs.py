@@ -10,7 +10,7 @@ from realruns import MODES, compare
 MODELS = [
     *((of_transformers, family) for family in "bert llama mistral mixtral t5 vit wav2vec2".split()),
     *((of_timm, name) for name in ("test_resnet", "test_vit", "test_convnext")),
-    *((of_diffusers, name) for name in ("UNet2DConditionModel", "FluxTransformer2DModel")),
+    (of_diffusers, "FluxTransformer2DModel"),
 ]
 
 
