@@ -80,6 +80,7 @@ def test_only_one_whole_graph_is_called_free_of_breaks():
     assert "calls nothing" in graph_breaks.remark(Explanations())
 
 
+@pytest.mark.slow
 def test_a_script_has_the_breaks_of_what_it_compiles(session, write, tmp_path):
     source = """
     def step(x):

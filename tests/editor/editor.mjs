@@ -92,6 +92,7 @@ export class Editor {
       .filter({ hasText: text })
       .first();
     return this.retry(async () => {
+      await this.page.waitForTimeout(600); // VS Code renews a lens's command some time after it scrolls into view
       await link.click({ timeout: 5000 });
       await effect.waitFor({ timeout: 10_000 });
     });

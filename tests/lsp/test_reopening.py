@@ -101,6 +101,7 @@ def test_a_damaged_entry_is_counted_again(window):
     assert "140 FLOPs" in from_disk(window)
 
 
+@pytest.mark.slow
 def test_a_found_size_is_stale_once_the_project_has_a_new_script(window, write):
     write(MODEL.replace("# floplens", "#"))
     with window() as buffer:

@@ -117,8 +117,8 @@ def test_a_change_is_undone_in_the_same_worker(unforked, write, change, sign):
         "threading.Thread(target=time.sleep, args=(600,)).start()",
         "nn.ReLU.__init__.__defaults__ = (True,)",
         "import codecs; codecs.register_error('mine', lambda error: ('?', 1))",
-        "torch.autocast_increment_nesting()",
-        "len(b'x' * 1400 * 2**20)",
+        pytest.param("torch.autocast_increment_nesting()", marks=pytest.mark.slow),
+        pytest.param("len(b'x' * 1400 * 2**20)", marks=pytest.mark.slow),
     ],
 )
 def test_a_worker_that_cannot_be_shown_to_be_clean_is_replaced(unforked, write, change):

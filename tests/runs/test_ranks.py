@@ -62,7 +62,14 @@ def test_each_way_does_what_it_does_with_gloo(job, tmp_path, ways):
 
 
 @pytest.mark.parametrize(
-    "way", ["ddp", "fsdp1", "fsdp1-original", "hsdp", "tensor-fsdp", "1f1b", "interleaved"]
+    "way",
+    [
+        "ddp",
+        "fsdp1",
+        "tensor-fsdp",
+        "1f1b",
+        *(pytest.param(way, marks=pytest.mark.slow) for way in ("fsdp1-original", "hsdp", "interleaved")),
+    ],
 )
 def test_params_are_the_whole_models(job, way):
     assert job(way)["params"] == PARAMS
@@ -103,6 +110,7 @@ def test_tensor_parallelism_is_exposed_on_the_lines_that_cause_it(job):
     )
 
 
+@pytest.mark.slow
 def test_fsdp_hides_its_collectives_and_prefetching_hides_more(job):
     plain, ahead, kept = job("fsdp2"), job("fsdp2-prefetch"), job("fsdp2-kept")
     assert ahead["exposed_s"] < plain["exposed_s"] < plain["communication_s"] / 4
