@@ -1,5 +1,7 @@
 """A class gets the size at which the project's own entry points build it."""
 
+from pathlib import Path
+
 import pytest
 
 MODEL = """
@@ -62,6 +64,34 @@ def test_the_evidence_is_ranked(found, main, files, model):
     own = found(files, MODEL + main)
     assert (own["model"], own["origin"]) == (model, "found")
     assert own["shape"] == {"Net(4)": [1, 3, 8, 8], "Net(24)": [1, 3, 9, 9]}.get(model, [2, 3, 40, 40])
+
+
+@pytest.mark.parametrize(
+    "condition", ["cfg.name == 'small'", "'s' in cfg.name", "cfg.name.lower() in ('s', 'xs')"]
+)
+def test_a_variant_that_a_missing_package_would_choose_is_called_guessed(session, write, condition):
+    script = f"""
+    from absent_settings import cfg
+    from model import Net
+    def build():
+        if {condition}:
+            return Net(8)
+        return Net(64)
+    build()(torch.randn(2, 3, 40, 40)).sum().backward()
+    """
+    path, script = write(MODEL), write(script, "train.py")
+    write("python train.py --size small", "README.md")
+    own = session.profile(path).to_dict()["models"][0]
+    assert (own["scenario"]["origin"], own["scenario"]["guessed"]) == ("guessed", ["variant"])
+    (note,) = (each["message"] for each in own["assumptions"])
+    line = 1 + Path(script).read_text().splitlines().index(f"    if {condition}:")
+    assert f"line {line} of train.py" in note and "Not installed: absent_settings." in note
+
+
+def test_a_missing_package_that_chooses_nothing_leaves_a_model_found(found):
+    logging = "import absent\ndef log():\n    return absent.level == 2\nif absent.on or log():\n    pass"
+    own = found({"train.py": logging + TRAIN, **README})
+    assert (own["model"], own["origin"]) == ("Net(32)", "found")
 
 
 def test_a_shell_script_gives_its_variables_and_the_first_turn_of_its_loop(found):

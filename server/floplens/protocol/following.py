@@ -24,6 +24,8 @@ class Built(NamedTuple):
     """By their text, what the expressions in the code that goes on from `sources` stood for."""
     arguments: Mapping[str, str] = {}
     """Of a call that lacked its data, those that it had, by their names."""
+    doubt: Source | None = None
+    """Why the script would perhaps build another model if nothing were absent."""
 
 
 class Followed(NamedTuple):

@@ -51,6 +51,8 @@ class Use(NamedTuple):
     """What a script that was followed says of its samples."""
     arguments: Mapping[str, str] = {}
     """Those of `forward` that are known, where its whole input is not."""
+    doubt: Source | None = None
+    """Why this may not be the variant that the script builds."""
 
 
 NO_USE = Use("", [], IN_TESTS)

@@ -108,6 +108,8 @@ class Job:
             raise  # Python goes by what it raises, unless it is we who ask for a sample
         self._lacks_file |= isinstance(sys.exc_info()[1], FileNotFoundError)
         self.models.lacks_data |= not isinstance(sys.exc_info()[1], ImportError)
+        if isinstance(error := sys.exc_info()[1], ModuleNotFoundError) and error.name:
+            self.models.missing_packages.add(error.name)
         if not isinstance(sys.exc_info()[1], ImportError) and self._spend("looks", MAX_SKIPS_LOOKED_AT):
             self.sizes.of_variables(sys._getframe(1).f_locals)
 
@@ -189,6 +191,7 @@ class Job:
         runtime.add_patches(self._patches(), always=True)
         setattr(builtins, tolerance.HELPER, self)
         tolerance.Absent.on_call = self.models.handed_over
+        tolerance.Absent.on_compared = self.models.compared
         nn.Module.__new__ = self.models.create  # type: ignore[method-assign,assignment]
         call: Any = nn.Module._call_impl
 

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import os
 import re
 import sys
 import traceback
@@ -9,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class _Construction:
     """Likewise, if no other was being built then."""
     factory: tuple[str, list[Source]] | None = None
     """The call of a function that has changed its layers, or those of its arguments, and where that is."""
+    doubt: Source | None = None
 
     def with_parents(self) -> Iterator["_Construction"]:
         own: _Construction | None = self
@@ -79,6 +81,8 @@ class Models:
         self._watched: set[type] = set()
         self.building: list[_Construction] = []
         self.lacks_data = False
+        self.missing_packages: set[str] = set()
+        self._compared_at: dict[CodeType, int] = {}
         self.on_built: Callable[[], None] = lambda: None
         self.on_called: Callable[[], None] = lambda: None
 
@@ -120,7 +124,7 @@ class Models:
         for each in own.with_parents() if names else ():
             each.contains.update(own.contains)
         if parent is None or names:
-            own.sources = self._sources()
+            own.sources, own.doubt = self._sources(), self._doubt()
         alike = [each for each in self._ours if type(each.layer) is type(layer)]
         self._ours += [own] * bool(names and (not alike or (parent is None and all(a.parent for a in alike))))
         self.building.append(own)
@@ -152,6 +156,22 @@ class Models:
             Source(*place, linecache.getline(*place).strip())
             for place in [*dict.fromkeys(places)][:MOST_SOURCES]
         ]
+
+    def compared(self, frame: FrameType) -> None:
+        """Its code has compared an absent value, as code does that picks a variant by its name."""
+        self._compared_at[frame.f_code] = frame.f_lineno
+
+    def _doubt(self) -> Source | None:
+        code = next((each.f_code for each in self.users_frames() if each.f_code in self._compared_at), None)
+        if code is None:
+            return None
+        words = (
+            f"The script may build another variant: line {self._compared_at[code]} of "
+            f"{os.path.basename(code.co_filename)} chooses by a value that could not be followed."
+        )
+        if self.missing_packages:
+            words += f" Not installed: {', '.join(sorted(self.missing_packages))}."
+        return Source(code.co_filename, self._compared_at[code], words)
 
     def called(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         own = self._made.get(id(layer))
@@ -239,7 +259,7 @@ class Models:
                 if model and (HOLE not in model or model.count(HOLE) < given):
                     ways.append((model, each.sources))
                 name = self._name_of(type(each.layer))
-                known = each.inputs, each.precision, each.values, each.arguments
+                known = each.inputs, each.precision, each.values, each.arguments, each.doubt
                 found += [Built(name, call, [*each.contains], sources, *known) for call, sources in ways]
         self._speller.is_wanted = lambda name: True
         return found

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, cast
 
 HELPER = "__floplens_follow__"
@@ -21,6 +23,7 @@ class Absent:
     """So is all that is taken from it. It is false, empty and a path to nothing. Most arithmetic fails."""
 
     on_call: Callable[..., object] = staticmethod(lambda *args, **kwargs: None)
+    on_compared: Callable[[FrameType], object] = staticmethod(lambda frame: None)
 
     def __getattr__(self, name: str) -> "Absent":
         if name.startswith("__"):
@@ -53,6 +56,13 @@ class Absent:
         return False
 
     __instancecheck__ = __subclasscheck__ = __bool__
+
+    def __eq__(self, other: object) -> bool:
+        Absent.on_compared(sys._getframe(1))
+        return self is other
+
+    __contains__ = __eq__
+    __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())

@@ -50,5 +50,6 @@ class Following:
                     precision=each.precision,
                     sizes=followed.sizes,
                     arguments=each.arguments,
+                    doubt=each.doubt,
                 ),
             )

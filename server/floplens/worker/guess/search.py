@@ -218,11 +218,15 @@ class Search:
             [*dict.fromkeys([*use.sources, *more])],
             use.rank >= IN_TESTS and bool(use.sources),
         )
-        return found._replace(scenario=found.scenario._replace(sources=sources, is_from_a_test=is_tests))
+        scenario = found.scenario._replace(sources=sources, is_from_a_test=is_tests)
+        if use.doubt:
+            ours, notes = ["variant", *scenario.ours], [use.doubt, *scenario.notes]
+            scenario = scenario._replace(origin=GUESSED, ours=ours, notes=notes)
+        return found._replace(scenario=scenario)
 
     def _attempt(self, scenario: Scenario, use: Use) -> Found:
         """Builds it, guessing the arguments that are missing, and looks for its input."""
-        key = str((scenario, use.steps, use.sizes, use.arguments))
+        key = str((scenario, use.steps, use.sizes, use.arguments, use.doubt))
         if key not in self._tried:
             self.trials.allow(2 * WORK_A_WAY)
             self.context.clean()
