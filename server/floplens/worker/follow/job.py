@@ -106,11 +106,12 @@ class Job:
             raise Finished
         if sys._getframe(1).f_code.co_name == "__getitem__" and self.samples.blank is None:
             raise  # Python goes by what it raises, unless it is we who ask for a sample
-        self._lacks_file |= isinstance(sys.exc_info()[1], FileNotFoundError)
-        self.models.lacks_data |= not isinstance(sys.exc_info()[1], ImportError)
-        if isinstance(error := sys.exc_info()[1], ModuleNotFoundError) and error.name:
+        error = sys.exc_info()[1]
+        self._lacks_file |= isinstance(error, FileNotFoundError)
+        self.models.lacks_data |= not isinstance(error, ImportError)
+        if isinstance(error, ModuleNotFoundError) and error.name:
             self.models.missing_packages.add(error.name)
-        if not isinstance(sys.exc_info()[1], ImportError) and self._spend("looks", MAX_SKIPS_LOOKED_AT):
+        if not isinstance(error, ImportError) and self._spend("looks", MAX_SKIPS_LOOKED_AT):
             self.sizes.of_variables(sys._getframe(1).f_locals)
 
     # What the models tell

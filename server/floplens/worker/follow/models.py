@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from floplens.protocol.following import Built
-from floplens.source import project, vocabulary
+from floplens.source import project, text, vocabulary
 from floplens.source.inlining import HOLE
 from floplens.source.project import Home
 from floplens.source.scenario import Source
@@ -165,13 +165,13 @@ class Models:
         code = next((each.f_code for each in self.users_frames() if each.f_code in self._compared_at), None)
         if code is None:
             return None
-        words = (
-            f"The script may build another variant: line {self._compared_at[code]} of "
-            f"{os.path.basename(code.co_filename)} chooses by a value that could not be followed."
-        )
+        path, line = code.co_filename, self._compared_at[code]
+        where = f"{text.line_name(path, line)} of {os.path.basename(path)}"
+        words = f"The script may build another variant: {where} chooses by a value "
+        words += "that could not be followed."
         if self.missing_packages:
             words += f" Not installed: {', '.join(sorted(self.missing_packages))}."
-        return Source(code.co_filename, self._compared_at[code], words)
+        return Source(path, line, words)
 
     def called(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         own = self._made.get(id(layer))

@@ -61,7 +61,10 @@ class Absent:
         Absent.on_compared(sys._getframe(1))
         return self is other
 
-    __contains__ = __eq__
+    def __contains__(self, item: object) -> bool:
+        Absent.on_compared(sys._getframe(1))
+        return False
+
     __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Any]:
