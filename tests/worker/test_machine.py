@@ -55,6 +55,8 @@ def kernels_of(figures):
         ("a100", "'A100' in torch.cuda.get_device_name() and torch.cuda.get_device_capability() == (8, 0)"),
         ("a100", "torch.cuda.get_device_properties(0).total_memory == 80 * 2**30"),
         ("a100", "torch.cuda.memory_allocated() == 2 * 512 + 512"),
+        ("a100", "torch.cuda.is_current_stream_capturing() is False"),
+        ("a100", "torch.arange(4, device='cuda').int().histc(2, 0, 3).tolist() == [2, 2]"),
         ("t4", "torch.cuda.get_device_capability() == (7, 5) and not torch.cuda.is_bf16_supported(False)"),
         ("h100", "torch.cuda.get_device_capability() == (9, 0) and torch.cuda.is_bf16_supported()"),
         ("cpu", "not x.is_cuda and not torch.cuda.is_available() and x.cuda().device.type == 'cpu'"),

@@ -68,9 +68,10 @@ GPU = [
     Patch("torch.cuda.memory", "_set_allocator_settings", cuda.set_allocator, "Likewise"),
     Patch(_CUDA, "mem_get_info get_memory_info", cuda.free_and_total, "They ask the driver"),
     Patch(_CUDA, """_lazy_init set_device set_device_index set_device_idx
-          reset_accumulated_memory_stats set_per_process_memory_fraction is_current_stream_capturing
+          reset_accumulated_memory_stats set_per_process_memory_fraction
           manual_seed manual_seed_all set_rng_state set_rng_state_all device_index.__enter__
           device_index.__exit__""", _NOTHING, "They would wake the driver, and change no figure"),
+    Patch("torch.cuda", "is_current_stream_capturing", returning(False), "Likewise"),
     Patch("torch.cuda.memory torch.cuda.profiler", "_record_memory_history _dump_snapshot start stop",
           _NOTHING, "Likewise"),
     Patch("torch.cuda", "utilization memory_usage temperature power_draw clock_rate", returning(0),

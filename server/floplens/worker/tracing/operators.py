@@ -27,8 +27,13 @@ _INDEXING = frozenset(("index", "index_put", "_index_put_impl", "_pack_padded_se
 
 RealRun = Callable[[torch.Generator, Any, Any], Any]
 
-ON_THE_CPU: dict[str, Callable[..., Any]] = {}
-"""By name: what gives the values of an operator that has only a kernel for GPUs."""
+
+def _histogram(source: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.histc(source.double(), *args, **kwargs).to(source.dtype)
+
+
+ON_THE_CPU: dict[str, Callable[..., Any]] = {"histc": _histogram}
+"""By name: what gives the values of an operator whose kernel for the CPU is missing, or takes fewer types."""
 
 
 def _seeded(function: Any) -> RealRun:
