@@ -98,8 +98,6 @@ class LineFigures(NamedTuple):
     calls: int
     shape: Shape | None
     cost: Cost
-    kept_bytes: int
-    """What it keeps alive for backward."""
     uncounted: list[str]
 
 
@@ -349,10 +347,13 @@ class Figures:
                     output_bytes=sum(site.output_bytes for site in own),
                     measured_s=self._measured_lines.get(line) if self.measurement else None,
                 ),
-                sum(self._kept_bytes[site] for site in beneath),
                 sorted({kernel.name for kernel in kernels if kernel.kind == "uncounted"}),
             )
         return self._lines[line]
+
+    def kept_by_line(self, line: Line) -> int:
+        """The bytes that it keeps alive for backward."""
+        return sum(self._kept_bytes[site] for site in self.sites_by_line[line])
 
     def own_of_line(self, line: Line) -> Cost:
         """Without the work of the user's lines beneath it."""

@@ -119,7 +119,7 @@ def _of_line(document: Document, annotation: Annotation) -> str:
     )
     rows += _rows(entry, own.cost, figures.total if entry.model.ok else None)
     if entry.model.options.train and entry.model.ok:
-        rows.append(("Kept", f"{units.size(own.kept_bytes)} for backward"))
+        rows.append(("Kept", f"{units.size(figures.kept_by_line(line))} for backward"))
     notes = [message for place, message in figures.assumptions if place == line] + _uncounted(own.uncounted)
     notes += [message for *place, message in getattr(measurement, "events", ()) if tuple(place) == line]
     if entry.run is not None and entry.run.fit is not None:

@@ -217,9 +217,9 @@ def serve() -> None:
     }.items():
         _register(server, name, handler)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # A trace arrives as tens of thousands of lists, and collections would take half the time of reading it.
+    # A trace arrives as tens of thousands of lists, and replaces as many. That is to start no collection.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
     try:
         server.start_io()
     finally:
