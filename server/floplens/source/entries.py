@@ -45,6 +45,7 @@ _PROFILES = re.compile(
 )
 _PLACEHOLDER = re.compile(r"\$?\{[^}]*}|\$\w+|<[^>]*>|\[[^]]*]|\b[A-Z_]{4,}\b|x{3,}")
 _VARIANT = re.compile(r"--\w*(model|arch|net|name|size|variant)")
+_BY_NAME = re.compile(r"\b(import_module|__import__|locate|instantiate|spec_from_file_location)\(")
 _RUNS = re.compile(r"__main__|parse_args\(|^[\w.]+ *= *[\w.]+\(|^(for|with) ", re.MULTILINE)
 
 
@@ -206,7 +207,7 @@ class Entries:
         makers = self._makers(name)
         is_named = partial(self._is_named, makers=makers)
         every = [*self._runs, *self._documented, *self._undocumented(makers), *self._functions(makers)]
-        imports = re.compile(rf"import(_module\(| ).*\b{re.escape(name)}\b")
+        imports = re.compile(rf"import .*\b{re.escape(name)}\b")
 
         def may_build(entry: Entry) -> bool:
             if entry.script == self._home.path and entry.rank >= MAIN_BLOCK:
@@ -220,8 +221,16 @@ class Entries:
                 or any(imports.search(self._text(f)) for f in files)
             )
 
+        def may_look_up(entry: Entry) -> bool:
+            return any(_BY_NAME.search(self._text(path)) for path in self._closure(entry.script))
+
         ranked = sorted(every, key=lambda entry: (entry.rank, not is_named(entry)))
-        return list(filter(may_build, ranked))
+        likely = list(filter(may_build, ranked))
+        if any(entry.rank <= DEFAULTS for entry in likely):
+            return likely
+        return [
+            entry for entry in ranked if entry in likely or (entry.rank <= DEFAULTS and may_look_up(entry))
+        ]
 
     def _with_other_configs(self, entry: Entry) -> Iterator[tuple[str, Entry]]:
         """By their names, for an entry that reads one. They are those that lie beside it."""

@@ -24,10 +24,16 @@ _WORK = re.compile(
 )
 _IN_A_SENTENCE = re.compile(r"^[^`\n]*`+ ?((?:\w+=\S+ )*(?:python|torchrun)[^`\n]+)`.*", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)=("[^"]*"|'[^']*'|\S*)\s*(?:#.*)?$""")
-_STARTS = re.compile(r"\.py\b| -m ")
+_STARTS = re.compile(r"\.(py|sh)\b| -m ")
+_SHELL_SCRIPT = re.compile(
+    r"(cd +(?P<folder>\S+) && )?(\w+=\S* +)*((ba)?sh +|source +)?(?P<path>[\w./-]+\.sh)(?P<arguments>( .*)?)"
+)
+_OTHER_ARGUMENTS = re.compile(r"""["']?\$(?:[@*]|\{[@*](?::(\d+))?})["']?""")
 _LOOP = re.compile(r"""^\s*for\s+(\w+)\s+in\s+("[^"]*"|'[^']*'|[^\s;]+)""")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)")
-_SHELLS_PART = re.compile(r"""\s+("?\$[@*]"?|[12&]?>>?\s*\S+|\|.*|&\s*$|#.*)""")
+_IN_A_CHAIN = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")
+_CHANGE_OF_FOLDER = re.compile(r"cd +[\w./-]+")
+_SHELLS_PART = re.compile(r"""\s+([12&]?>>?\s*\S+|\|.*|&\s*$|#.*)""")
 
 
 class Found(NamedTuple):
@@ -73,46 +79,76 @@ def is_script(source: str, tree: ast.Module) -> bool:
     return bool(_WORK.search(source) and _FRAMEWORK.search(source)) and any(map(runs, tree.body))
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Continued ones joined, with the values that the file gives its variables, or a loop gives first."""
+def _lines(text: str, arguments: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Each command by itself, with the values that the file gives its variables, or a loop gives first."""
     values: dict[str, str] = {}
-    joined, first = "", 1
+    joined, first, left = "", 1, list(arguments)
+
+    def value(match: re.Match[str]) -> str:
+        known = values | {str(number): word for number, word in enumerate(left, 1)}
+        return known.get(match[1] or match[3], match[0] if match[2] is None else match[2])
+
     for number, line in enumerate(text.splitlines(), 1):
         first, joined = first if joined else number, f"{joined} {line.strip()}"
         if joined.endswith(("\\", "^")):
             joined = joined[:-1]
             continue
-        whole = _VARIABLE.sub(lambda m: values.get(m[1] or m[3], m[0] if m[2] is None else m[2]), joined)
-        if assignment := _ASSIGNMENT.match(whole) or _LOOP.match(whole):
-            values[assignment[1]] = assignment[2].strip("\"'")
-        else:
-            yield first, _SHELLS_PART.sub("", whole).strip().removeprefix("$ ")
+        for part in _IN_A_CHAIN.findall(joined.replace("&&", ";")) * (joined.lstrip()[:1] != "#"):
+            whole = _OTHER_ARGUMENTS.sub(lambda m: commands.join(left[int(m[1] or 1) - 1 :]), part)
+            whole = _VARIABLE.sub(value, whole)
+            if assignment := _ASSIGNMENT.match(whole) or _LOOP.match(whole):
+                values[assignment[1]] = assignment[2].strip("\"'")
+            elif whole.strip() == "shift":
+                del left[:1]
+            else:
+                yield first, _SHELLS_PART.sub("", whole).strip().removeprefix("$ ")
         joined = ""
 
 
 @lru_cache(maxsize=256)
-def _commands(file: str, modified: int) -> list[tuple[int, commands.Command]]:
-    found = []
+def _commands(file: str, modified: int, arguments: tuple[str, ...]) -> list[tuple[int, list[str]]]:
+    """Those that may start a script: each after the last `cd`, if there was one, and as it is."""
+    found, moves = [], [""]
     with suppress(OSError), open(file, encoding="utf-8-sig", errors="replace") as opened:
         content = opened.read(MAX_LAUNCHER_BYTES)
-        for number, line in _lines(
-            _IN_A_SENTENCE.sub(r"\1", content) if file.lower().endswith(".md") else content
-        ):
-            with suppress(ValueError):
-                found += [(number, commands.parse(commands.split(line)))] if _STARTS.search(line) else []
+        is_page = file.lower().endswith(".md")
+        for number, line in _lines(_IN_A_SENTENCE.sub(r"\1", content) if is_page else content, arguments):
+            if _CHANGE_OF_FOLDER.fullmatch(line):
+                moves = [f"{line} && ", ""]
+            elif _STARTS.search(line):
+                found.append((number, [move + line for move in moves]))
     return found
+
+
+def _started(line: str, folder: str) -> list[tuple[commands.Command, str]]:
+    """The command with its script, if that is there."""
+    with suppress(ValueError):
+        command = commands.parse(commands.split(line))
+        named = command.script.replace(".", os.sep) if command.is_module else command.script
+        endings = (".py", f"{os.sep}__main__.py") if command.is_module else ("",)
+        paths = (os.path.join(folder, command.folder, named + ending) for ending in endings)
+        return [(command, os.path.realpath(path)) for path in paths if os.path.isfile(path)][:1]
+    return []
+
+
+def _unwrapped(line: str, folder: str) -> list[str]:
+    """If it starts a shell script, the lines of that, with its arguments."""
+    if shell := _SHELL_SCRIPT.fullmatch(line):
+        path = os.path.join(folder, shell["folder"] or "", shell["path"])
+        with suppress(ValueError, OSError):
+            inner = _commands(path, os.stat(path).st_mtime_ns, tuple(commands.split(shell["arguments"])))
+            return [(shell[1] or "") + ways[-1] for _, ways in inner]
+    return [line]
 
 
 def documented(root: str, launchers: Iterable[str]) -> Iterator[Found]:
     """The commands in those files that run a script, from the project's root or a folder on the way there."""
     for file in filter(os.path.isfile, launchers):
         above = [str(folder) for folder in Path(file).parents if is_within(str(folder), root)]
-        for number, command in _commands(file, os.stat(file).st_mtime_ns):
-            named = command.script.replace(".", os.sep) if command.is_module else command.script
-            for folder, ending in product((root, *above), (".py", f"{os.sep}__main__.py", "")):
-                path = os.path.join(folder, command.folder, named + ending)
-                if bool(ending) == command.is_module and os.path.isfile(path):
-                    yield Found(str(command), folder, file, number, os.path.realpath(path))
+        for number, ways in _commands(file, os.stat(file).st_mtime_ns, ()):
+            for line, folder in product(ways, (root, *above)):
+                if started := [each for own in _unwrapped(line, folder) for each in _started(own, folder)]:
+                    yield from (Found(str(command), folder, file, number, path) for command, path in started)
                     break
 
 

@@ -117,11 +117,13 @@ class Job:
                 self._drafted.append(result.trace)
                 self.runtime.channel.send("draft", result=result)
 
-    def _draft_unfollowed(self, name: str) -> None:
+    def _draft_unfollowed(self) -> None:
         """What reading alone finds stands while the project's scripts are followed, which takes seconds."""
+        reading = Search(self.trials, self.texts, self.definitions, None)
+        name = next(name for name in reading.in_order() if name not in self.settled)
         self._begin(name, Scenario(name, origin=GUESSED))
         if self.following.is_pending(name) and self.search.is_model(name):
-            found = Search(self.trials, self.texts, self.definitions, None).for_class(name)
+            found = reading.for_class(name)
             if found.error is None and found.anchor is None:
                 self._draft(Result(name, name, found.scenario._replace(origin=GUESSED)))
 
@@ -149,7 +151,7 @@ class Job:
             if found.error is None and found.step and self.trials.covered(found.step) - self.settled:
                 self._report(self._outcome("", "", found, None))
         if names - self.settled and not kept and self.request["drafts"]:
-            self._draft_unfollowed(next(name for name in self.search.in_order() if name not in self.settled))
+            self._draft_unfollowed()
         for name in self.search.in_order() if names - self.settled else ():
             if name in self.settled:
                 continue

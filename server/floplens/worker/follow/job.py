@@ -96,6 +96,12 @@ class Job:
         is_size = type(value) is int and not {"len", "shape"}.isdisjoint(argument.__code__.co_names)
         return self.ABSENT if is_size and value <= 1 and self._lacks_file else value
 
+    def model_in(self, variable: Callable[[], Any]) -> Any:
+        with suppress(Exception):
+            if isinstance(value := variable(), nn.Module):
+                return value
+        return self.ABSENT
+
     def returning(self, value: object) -> object:
         if issubclass(type(value), nn.Module):
             self.models.returned(value, sys._getframe(1))

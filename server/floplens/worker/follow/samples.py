@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from floplens.worker.follow.tolerance import ABSENT
 from floplens.worker.guess.sizes import Sizes
@@ -19,6 +19,8 @@ from floplens.worker.machine.patching import Patch
 
 BLANKS = ((1111, 1423), (1607, 1259))
 """Heights and widths. A tensor whose shape differs between the two takes its size from the data."""
+_OF_ONE_SIZE = {"cityscapes": (1024, 2048), "gopro": (720, 1280), "nyu": (480, 640)}
+"""Public data sets, by a word in their class's name."""
 SOUND_IN_A_ROW = 200
 """Of samples, for each row of the blank. That makes ten seconds or more."""
 
@@ -28,6 +30,10 @@ def _batched(value: Any) -> Any:
     if is_numpys or type(value) in (int, float):
         value = torch.as_tensor(value.copy() if is_numpys else value)
     return value[None] if isinstance(value, Tensor) else value
+
+
+def _has_tensor(batch: Any) -> bool:
+    return any(isinstance(each, Tensor) for each in tree_leaves(batch))
 
 
 class Samples:
@@ -77,26 +83,33 @@ class Samples:
         # fmt: on
 
     def _agreed(self, first: Any, second: Any) -> Any:
-        if not isinstance(first, Tensor) or first.shape == second.shape:
+        if not isinstance(first, Tensor):
             return first
+        is_same = first.shape == second.shape
         if first.dim() == 4 and (side := min(first.shape[2:])) == min(second.shape[2:]):
-            self._sizes.of_shorter_side(side)
-        return ABSENT
+            self._sizes.of_sample(first.shape[2:] if is_same else side)
+        return first if is_same else ABSENT
 
-    def _sample(self, dataset: Any, blank: tuple[int, int]) -> Any:
+    def _sample(self, loader: DataLoader[Any], blank: tuple[int, int]) -> Any:
         self.blank = blank
         try:
-            sample = dataset[0]
+            sample = loader.dataset[0]
+            if loader.collate_fn is not default_collate and loader.batch_size:
+                with suppress(Exception):
+                    if _has_tensor(batch := loader.collate_fn([sample])):
+                        return batch
             return ABSENT if sample is None else tree_map(_batched, sample)
         finally:
             self.blank = None
 
-    def _of_blanks(self, dataset: Any) -> Any:
+    def _of_blanks(self, loader: DataLoader[Any]) -> Any:
         """What cannot be known is absent, so that the script still gets to call its model."""
+        dataset = loader.dataset
         with suppress(Exception):
             empty = [name for name, own in vars(dataset).items() if isinstance(own, list) and not own]
             vars(dataset).update(dict.fromkeys(empty, ABSENT))
-            return tree_map(self._agreed, *(self._sample(dataset, blank) for blank in BLANKS))
+            known = [sides for word, sides in _OF_ONE_SIZE.items() if word in type(dataset).__name__.lower()]
+            return tree_map(self._agreed, *(self._sample(loader, blank) for blank in known[:1] * 2 or BLANKS))
         return ABSENT
 
     def _build(self, original: Any, loader: DataLoader[Any], dataset: Any, *args: Any, **kwargs: Any) -> None:
@@ -108,10 +121,9 @@ class Samples:
         """One sample is small, and its transforms may need its values."""
         with modes.suspended():
             with suppress(Exception):
-                batch = next(original(loader))
-                if any(isinstance(each, Tensor) for each in tree_leaves(batch)):
+                if _has_tensor(batch := next(original(loader))):
                     return iter([batch])
-            return iter([self._of_blanks(loader.dataset)])
+            return iter([self._of_blanks(loader)])
 
     def patches(self) -> list[Patch]:
         # fmt: off

@@ -135,7 +135,7 @@ class Speller:
             usual = {each.name: each.default for each in dataclasses.fields(value)}
             changed = {name: each for name, each in given.items() if repr(each) != repr(usual[name])}
             return self.call(maker, (), changed, depth)
-        if hasattr(value, "to_diff_dict"):  # a config of transformers
+        if hasattr(kind, "to_diff_dict"):  # a config of transformers
             return self._keywords(maker, value.to_diff_dict(), depth, prunes=False)
         is_projects = not project.is_installed(self.path_of(kind))
         if kind in (Namespace, SimpleNamespace) or (is_projects and not callable(value)):

@@ -94,6 +94,10 @@ def _absent() -> ast.expr:
     return ast.Attribute(ast.Name(HELPER, ast.Load()), "ABSENT", ast.Load())
 
 
+def _deferred(value: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
+
+
 def _targets(node: ast.AST) -> Iterator[ast.expr]:
     if isinstance(node, (ast.Tuple, ast.List)):
         yield from (target for each in node.elts for target in _targets(each))
@@ -145,8 +149,7 @@ def _with_arguments_attempted(node: ast.stmt) -> None:
     """So that a model is still built if one of its sizes cannot be worked out."""
 
     def attempted(value: ast.expr) -> ast.expr:
-        nothing = ast.arguments([], [], None, [], [], None, [])
-        return _helper("attempt", ast.Lambda(nothing, value)) if _measures_data(value) else value
+        return _helper("attempt", _deferred(value)) if _measures_data(value) else value
 
     if isinstance(call := getattr(node, "value", None), ast.Call):
         while isinstance(inner := getattr(call.func, "value", None), ast.Call):
@@ -154,6 +157,15 @@ def _with_arguments_attempted(node: ast.stmt) -> None:
         call.args = list(map(attempted, call.args))
         for keyword in call.keywords:
             keyword.value = attempted(keyword.value) if keyword.arg else keyword.value
+
+
+def _left_in(target: ast.expr, failed: ast.stmt) -> ast.expr:
+    """A model outlives a failure to wrap or move it, as in `net, opt = amp.initialize(net, opt)`."""
+    name, value = ast.unparse(target), getattr(failed, "value", None)
+    is_used = isinstance(value, ast.Call) and any(
+        isinstance(each, type(target)) and ast.unparse(each) == name for each in ast.walk(value)
+    )
+    return _helper("model_in", _deferred(ast.parse(name, mode="eval").body)) if is_used else _absent()
 
 
 def _statement(node: ast.stmt) -> list[ast.stmt]:
@@ -192,7 +204,7 @@ def _statement(node: ast.stmt) -> list[ast.stmt]:
     if isinstance(node, ast.Return):
         node.value = node.value and _helper("returning", node.value)
         return [_tried(node, ast.Return(_absent()))]
-    return [_tried(node, *(_tried(ast.Assign([each], _absent())) for each in _targets(node)))]
+    return [_tried(node, *(_tried(ast.Assign([each], _left_in(each, node))) for each in _targets(node)))]
 
 
 def _block(body: list[ast.stmt]) -> list[ast.stmt]:

@@ -29,6 +29,10 @@ class Following:
         answer = self._ask(name, rank)
         return [] if isinstance(answer, bool) else [each for each in answer[1].built if name in each.contains]
 
+    def is_whole(self, name: str) -> bool:
+        """Whether a script's model is of that very class."""
+        return any(each.name == name for each in self._built(name, DOCUMENTED)[:1])
+
     def uses(self, name: str, rank: int, read: Callable[[Built], Use | None]) -> Iterator[tuple[str, Use]]:
         """Each with its class. What the script then does to its model comes from `read`."""
         if isinstance(answer := self._ask(name, rank), bool):

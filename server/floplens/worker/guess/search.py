@@ -124,7 +124,8 @@ class Search:
             for base in (base for base in bases if base in names[names.index(name) :]):
                 uses = self.evidence.in_file([base])
                 is_built = uses and not self.evidence.in_file(self._makers(name))
-                if is_built and not any(use.rank == IN_FUNCTION for use in uses):
+                is_built = is_built and not any(use.rank == IN_FUNCTION for use in uses)
+                if is_built or (self.following and self.following.is_whole(base)):
                     names.remove(base)
                     names.insert(names.index(name), base)
         return names

@@ -79,16 +79,19 @@ class Sizes:
         ]
 
     def _of_transforms(self, original: Any, whole: object, transforms: Sequence[Any]) -> None:
-        """The last that crops or resizes decides."""
         original(whole, transforms)
+        self._of_steps(transforms)
+
+    def _of_steps(self, transforms: Sequence[Any]) -> None:
+        """The last that crops or resizes decides."""
         own = [dict(_fields(vars(step))) for step in transforms if _RESIZES.search(type(step).__name__)]
         named = (_sides(value) for fields in own for name, value in fields.items() if _SIZE.search(name))
         sizes = [*filter(None, named), *(sides for fields in own for sides in _pairs(fields))]
         self._offer("image_size", _TRANSFORM, sizes[-1] if sizes else [])
 
-    def of_shorter_side(self, side: int) -> None:
-        """Where the longer one is up to the data."""
-        self._offer("image_size", _DATA_SET, _sides(side))
+    def of_sample(self, sides: Sequence[int] | int) -> None:
+        """Only the shorter one, where the other is up to the data."""
+        self._offer("image_size", _DATA_SET, _sides(sides))
 
     def _of_data_set(self, original: Any, data: object, *args: Any, **kwargs: Any) -> None:
         sides = [side for name, side in _SIDE_OF_A_DATA_SET.items() if name in type(data).__name__]
@@ -107,6 +110,11 @@ class Sizes:
             for sides in _pairs(numbers):
                 self._offer("image_size", rank, sides)
             for name, value in fields.items():
+                if type(value).__name__.endswith("Compose") and not _FOR_TESTING.search(f"{path} {name}"):
+                    lists = (
+                        each for each in getattr(value, "__dict__", {}).values() if isinstance(each, list)
+                    )
+                    self._of_steps(next(lists, []))
                 if vocabulary.SCRIPTS_SIDE.match(name):
                     self._offer("image_size", rank, _sides(value))
                 if vocabulary.LENGTH.match(name) and type(value) is int and value > 1:
