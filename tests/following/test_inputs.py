@@ -222,3 +222,19 @@ def test_a_projects_own_transforms_give_the_size(found):
     net = Net(5)
     """
     assert found({"train.py": script})["shape"] == [1, 3, 32, 44]
+
+
+def test_a_script_that_gives_no_argument_still_gives_the_input(found):
+    script = "import absent\nfrom model import Net\ncrop_size = 72\nnet = Net(absent.width)"
+    assert found({"train.py": script})["shape"] == [1, 3, 72, 72]
+
+
+def test_a_forward_gets_as_many_inputs_as_it_takes_from_its_tuple(found):
+    model = MODEL.replace("self, x", "self, *pair").replace("(x)", "(pair[0] + pair[1])")
+    assert found({}, model)["input_shapes"] == [[1, 3, 224, 224]] * 2
+
+
+@pytest.mark.parametrize(("width", "shape"), [(48, [1, 128, 48]), (12, [1, 48])])
+def test_a_first_layer_that_keeps_its_width_takes_a_sequence(found, width, shape):
+    model = MODEL.replace("nn.Conv2d(3, width, 1), nn.Conv2d(width, classes, 1)", f"nn.Linear(48, {width})")
+    assert found({}, model)["shape"] == shape

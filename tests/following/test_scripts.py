@@ -208,3 +208,24 @@ def test_a_factory_for_an_older_timm_is_followed(found):
 def test_a_model_outlives_a_missing_package_that_would_wrap_it(found):
     wrapping = "from absent import amp\nnet, optimizer = amp.initialize(net, None)\nnet(torch"
     assert found({"train.py": TRAIN.replace("net(torch", wrapping)})["shape"] == [2, 3, 40, 40]
+
+
+def test_a_class_does_without_the_arguments_that_an_older_timm_kept(found):
+    model = MODEL + "from timm.models import register_model\n@register_model\n"
+    model += "def own_net(pretrained=False, **kwargs):\n    return Net(9, **kwargs)"
+    script = "import timm, model\nnet = timm.create_model('own_net', classes=5, bn_tf=False)"
+    assert found({"train.py": script}, model)["model"] == "Net(9, classes=5)"
+
+
+def test_a_data_set_that_refuses_to_be_empty_still_gives_its_classes(found):
+    script = """
+    from model import Net
+    class Streets:
+        def __init__(self, files):
+            if not files:
+                raise RuntimeError("no files")
+            self.classes = 19
+        def __getitem__(self, at): ...
+    net = Net(5, Streets([]).classes)
+    """
+    assert found({"train.py": script})["model"] == "Net(5, 19)"

@@ -87,6 +87,7 @@ class Follower:
         # Other arguments seldom get a script further, so each script has its turn first.
         firsts = list({entry.script: entry for entry in reversed(entries)}.values())
         entries = sorted(entries, key=lambda entry: entry not in firsts and entry is not entries[1])
+        sizing: tuple[Entry, Followed] | bool = False
         for entry in entries[:MOST_FOR_A_CLASS]:
             own = str(entry._replace(written=None, rank=0))
             if own not in self._consulted and len(self._consulted) < MOST_FOR_A_FILE:
@@ -97,9 +98,11 @@ class Follower:
                     kept = self._run(entry, key)
                 self._consulted[own], self._reads = kept.followed, self._reads.with_those_of(kept.reads)
             followed = self._consulted.get(own, Followed())
-            if followed.is_late or any(name in each.contains for each in followed.built):
+            calls = [each.model for each in followed.built if name in each.contains]
+            if followed.is_late or any(calls):
                 return entry, followed
-        return False
+            sizing = sizing or (bool(calls) and (entry, followed))
+        return sizing
 
     def _run(self, entry: Entry, key: object) -> _Kept:
         try:

@@ -12,7 +12,7 @@ class Built(NamedTuple):
     name: str
     """Its class, if the source defines that."""
     model: str
-    """A call that builds it again. An argument that depends on what is absent is a hole."""
+    """A call that builds it again. An argument that depends on what is absent is a hole. Empty if all are."""
     contains: Sequence[str]
     """The source's classes that it is, or is made of."""
     sources: Sequence[Source]

@@ -71,6 +71,16 @@ def _layers_of(layer: nn.Module) -> list[nn.Module]:
     return list(layer.modules()) if "_modules" in vars(layer) else []
 
 
+def _without_timms(start: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An older timm took some arguments for itself, which today's hands on to a class that has none such."""
+    if not any(frame.f_globals.get("__name__") == "timm.models._factory" for frame in _frames()):
+        return kwargs
+    taken = inspect.getfullargspec(start)
+    return {
+        name: each for name, each in kwargs.items() if taken.varkw or name in taken.args + taken.kwonlyargs
+    }
+
+
 class Models:
     def __init__(self, home: Home, classes: Collection[str], is_users: Callable[[str], bool]) -> None:
         self._home, self._classes, self._is_users = home, classes, is_users
@@ -113,6 +123,7 @@ class Models:
         if id(layer) in self._made:  # it is the call of a base class
             return start(layer, *args, **kwargs)  # type: ignore[no-any-return]
         parent = self.building[-1] if self.building else None
+        kwargs = kwargs if parent else _without_timms(start, kwargs)
         own = self._made[id(layer)] = _Construction(layer, args, kwargs, parent)
         names = [name for cls in type(layer).__mro__ if (name := self._name_of(cls))]
         own.contains.update(dict.fromkeys(names))
@@ -258,7 +269,7 @@ class Models:
                 ways = [each.factory] if each.factory else []
                 if model and (HOLE not in model or model.count(HOLE) < given):
                     ways.append((model, each.sources))
-                name = self._name_of(type(each.layer))
+                name, ways = self._name_of(type(each.layer)), ways or [("", each.sources)]
                 known = each.inputs, each.precision, each.values, each.arguments, each.doubt
                 found += [Built(name, call, [*each.contains], sources, *known) for call, sources in ways]
         self._speller.is_wanted = lambda name: True

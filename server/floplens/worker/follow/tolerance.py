@@ -159,6 +159,13 @@ def _with_arguments_attempted(node: ast.stmt) -> None:
             keyword.value = attempted(keyword.value) if keyword.arg else keyword.value
 
 
+class _Unraised(ast.NodeTransformer):
+    """A data set that refuses to be empty still knows its classes and its transforms."""
+
+    def visit_Raise(self, node: ast.Raise) -> ast.stmt:
+        return ast.copy_location(ast.Assert(ast.Constant(False), node.exc), node)
+
+
 def _left_in(target: ast.expr, failed: ast.stmt) -> ast.expr:
     """A model outlives a failure to wrap or move it, as in `net, opt = amp.initialize(net, opt)`."""
     name, value = ast.unparse(target), getattr(failed, "value", None)
@@ -181,8 +188,10 @@ def _statement(node: ast.stmt) -> list[ast.stmt]:
             own = [ast.copy_location(ast.Assign([each], _absent()), node) for each in _targets(node)]
             return [*own, ast.Pass()]
     if isinstance(node, ast.ClassDef):
-        for function in (each for each in node.body if isinstance(each, _FUNCTIONS)):
-            _statement(function)
+        methods = [each for each in node.body if isinstance(each, _FUNCTIONS)]
+        is_data_set = any(each.name == "__getitem__" for each in methods)
+        for method in methods:
+            _statement(_Unraised().visit(method) if is_data_set and method.name == "__init__" else method)
     elif isinstance(node, _FUNCTIONS):
         node.body = node.body if _is_strict(node) else _block(node.body)
     elif isinstance(node, ast.Try):

@@ -78,11 +78,11 @@ class Facts:
             (size for kind, size in self.first if kind.endswith("d")), widths[0] if widths else 3
         )
         ordered = [m for m in self.modules if isinstance(m, (nn.MultiheadAttention, nn.RNNBase))]
-        self.sequential = bool(ordered) or bool(
-            re.search(
-                "att(n|ention)|transformer|token", " ".join(type(m).__name__ for m in self.modules).lower()
-            )
-        )
+        kinds = " ".join(type(m).__name__ for m in self.modules).lower()
+        start = next((m for m in self.modules if m._parameters), None)
+        # A first layer that keeps its width is fed hidden states, and those come one for each position.
+        takes_states = isinstance(start, nn.Linear) and start.in_features == start.out_features
+        self.sequential = bool(ordered or takes_states or re.search("att(n|ention)|transformer|token", kinds))
 
     @staticmethod
     def _first_layers(modules: Sequence[nn.Module]) -> Iterator[tuple[str, int]]:

@@ -1,7 +1,7 @@
 """Asks the host to follow the project's entry points, and turns what they build into ways to try."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from floplens.protocol.following import Built, Followed
 from floplens.source.evidence import IN_PROJECT, Use
@@ -27,7 +27,14 @@ class Following:
     def _built(self, name: str, rank: int) -> list[Built]:
         """The models that are of that class or contain it, the outermost first."""
         answer = self._ask(name, rank)
-        return [] if isinstance(answer, bool) else [each for each in answer[1].built if name in each.contains]
+        built = () if isinstance(answer, bool) else answer[1].built
+        return [each for each in built if each.model and name in each.contains]
+
+    def sizes(self, name: str) -> Mapping[str, Sequence[int]]:
+        """Of the script that builds the class. They hold however else it comes to be built."""
+        if isinstance(answer := self._ask(name, DOCUMENTED), bool):
+            return {}
+        return answer[1].sizes if any(each.name == name for each in answer[1].built[:1]) else {}
 
     def is_whole(self, name: str) -> bool:
         """Whether a script's model is of that very class."""

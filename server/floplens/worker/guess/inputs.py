@@ -179,7 +179,8 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
     classifies = bool(re.search("cross_?entropy|nll", owner, re.IGNORECASE))
     tensors = facts.tensors()
     if not named:
-        return [Argument("input", False, tensors)] if parameters else []
+        count = max((usage_of(function, each.name).items for each in parameters[:1]), default=0)
+        return [Argument("input", False, tensors)] * max(count, 1) if parameters else []
     feeding = (path for parameter in named for path in usage_of(function, parameter.name).fed_to[:1])
     if any(option.tensors[0].kind == INDEX for path in feeding for option in facts.for_layer(path)):
         # It is plain to see which argument holds the indices, so the others do not.

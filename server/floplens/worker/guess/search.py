@@ -336,6 +336,7 @@ class Search:
         authors = []
         best = None
         for use in uses:
+            use = use if use.sizes or not self.following else use._replace(sizes=self.following.sizes(name))
             authors.append(use)
             if use.rank <= IN_TESTS and len(authors) <= MAX_WAYS:
                 best = self._by_itself(name, [use], best)
