@@ -159,3 +159,9 @@ def test_a_script_that_imports_its_model_by_an_argument_is_followed(found):
 
 def test_a_base_that_a_script_trains_is_not_hidden_by_its_subclass(found):
     assert found({"train.py": TRAIN}, MODEL + "class Tiled(Net):\n    pass\n")["model"] == "Net(16)"
+
+
+def test_an_experiment_with_a_tests_name_outranks_the_scripts_of_a_namesake(found):
+    other = {"other/model.py": MODEL, "other/train.py": TRAIN.replace("16", "5")}
+    files = {f"{name[:5]}{n}{name[5:]}": text for name, text in other.items() for n in range(3)}
+    assert found({**files, "digits_test.py": TRAIN})["model"] == "Net(16)"

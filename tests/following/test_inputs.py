@@ -238,3 +238,14 @@ def test_a_forward_gets_as_many_inputs_as_it_takes_from_its_tuple(found):
 def test_a_first_layer_that_keeps_its_width_takes_a_sequence(found, width, shape):
     model = MODEL.replace("nn.Conv2d(3, width, 1), nn.Conv2d(width, classes, 1)", f"nn.Linear(48, {width})")
     assert found({}, model)["shape"] == shape
+
+
+def test_a_docstrings_length_is_the_scripts(found):
+    model = (
+        MODEL.replace("Conv2d(3", "Conv2d(c_in")
+        .replace("Conv2d", "Conv1d")
+        .replace("width=2", "c_in, width=2")
+    )
+    model = model.replace("x):", 'x):\n        """x: (N, C_in, L_in)"""')
+    own = found({"train.py": "from model import Net\nseq_length = 784\nnet = Net(1, 5)"}, model)
+    assert (own["shape"], own["origin"]) == ([1, 1, 784], "guessed")

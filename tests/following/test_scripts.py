@@ -229,3 +229,22 @@ def test_a_data_set_that_refuses_to_be_empty_still_gives_its_classes(found):
     net = Net(5, Streets([]).classes)
     """
     assert found({"train.py": script})["model"] == "Net(5, 19)"
+
+
+def test_a_failure_that_the_script_suppresses_leaves_its_value(found):
+    script = """
+    from contextlib import suppress
+    from model import Net
+    width = "12"
+    with suppress(NameError):
+        width = eval("undefined")
+    net = Net(int(width))
+    """
+    assert found({"train.py": script})["model"] == "Net(12)"
+
+
+def test_an_endless_sampler_without_data_is_cut_short(session, write):
+    sampler = "class Endless:\n    def __iter__(self):\n        while True:\n            yield from []\n"
+    write(sampler + TRAIN.replace("net(torch", "list(Endless())\nnet(torch"), "train.py")
+    (own,) = session.profile(write(MODEL), timeout_s=20).to_dict()["models"]
+    assert (own["scenario"]["input_shapes"], own["assumptions"]) == ([[2, 3, 40, 40]], [])

@@ -68,7 +68,14 @@ class Entries:
     @cached_property
     def _files(self) -> list[str]:
         found = project_files(self._home.root, self._home.path, ENDINGS).files
-        return [path for path in found if not project.TEST_PATH.search(self._relative(path))]
+        return [path for path in found if not self._is_test(path)]
+
+    def _is_test(self, path: str) -> bool:
+        """An experiment may be named as one is."""
+        is_named_so = project.TEST_PATH.search(self._relative(path))
+        return bool(is_named_so) and not all(
+            call in self._text(path) for call in ("parse_args(", ".backward(")
+        )
 
     def _relative(self, path: str) -> str:
         return path[len(self._home.root) + 1 :]
@@ -221,10 +228,15 @@ class Entries:
                 or any(imports.search(self._text(f)) for f in files)
             )
 
+        def is_namesakes(entry: Entry) -> bool:
+            """Whether it imports another file's class of that name, and not the source."""
+            files = self._closure(entry.script)
+            return self._home.path not in files and any(f"class {name}(" in self._text(f) for f in files)
+
         def may_look_up(entry: Entry) -> bool:
             return any(_BY_NAME.search(self._text(path)) for path in self._closure(entry.script))
 
-        ranked = sorted(every, key=lambda entry: (entry.rank, not is_named(entry)))
+        ranked = sorted(every, key=lambda entry: (is_namesakes(entry), entry.rank, not is_named(entry)))
         likely = list(filter(may_build, ranked))
         if any(entry.rank <= DEFAULTS for entry in likely):
             return likely

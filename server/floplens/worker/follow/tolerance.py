@@ -120,6 +120,7 @@ def _is_strict(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
         "__call__",
         "__post_init__",
         "__getitem__",
+        "__iter__",
     )
     return is_special or function.name == "forward"
 
@@ -197,7 +198,9 @@ def _statement(node: ast.stmt) -> list[ast.stmt]:
     elif isinstance(node, ast.Try):
         names = {getattr(each.type, "id", "") for each in node.handlers}
         node.body = _block(node.body) if names <= {"KeyboardInterrupt"} else node.body
-    elif isinstance(node, (ast.If, ast.For, ast.While, ast.With)):
+    elif isinstance(node, ast.With):
+        node.body = node.body if "suppress(" in ast.unparse(node.items[0]) else _block(node.body)
+    elif isinstance(node, (ast.If, ast.For, ast.While)):
         node.body = _block(node.body)
     if isinstance(node, ast.If):
         test, node.test, node.orelse = node.test, ast.Name(_VALUE, ast.Load()), _block(node.orelse)
@@ -221,6 +224,6 @@ def _block(body: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def tolerant(tree: ast.Module) -> ast.Module:
-    """Its loops also ask the helper for each turn. What the code's own `try` holds is left to that."""
+    """Its loops also ask the helper for each turn. The code's own `try` or `suppress` keeps its part."""
     tree.body = _block(tree.body)
     return tree

@@ -147,6 +147,7 @@ class Call:
             (path[-1], value)
             for path, value in chosen.items()
             if re.fullmatch(r"[\d\s,()\[\]]+|nn\.(Identity|Linear)\(.*", value)
+            or (value in ("False", "None") and vocabulary.size_for(path[-1]) and self.choice[path])
         )
         return [name for name, value in sizes if value not in self.hints.values(name, self.parameters)]
 

@@ -206,7 +206,7 @@ class Facts:
                 sides.append(
                     self.of_kind("2d", self.channels)[0].tensors[0].shape[-1 if side[0] == "w" else -2]
                 )
-            elif re.search(r"^(t|l|s|n)(_?\d)?$|seq|len|time|tok|ctx|step|frame", side):
+            elif re.search(r"^(t|l|s|n)(_?\d|_in)?$|seq|len|time|tok|ctx|step|frame", side):
                 sides.append((self._size_of_axis("t") or 16) if len(shape.sides) == 5 else self.length)
             elif not re.search(r"^[deh]$|dim|hid|emb|model", side) and (series := self._series()):
                 sides.append(series)
@@ -216,4 +216,5 @@ class Facts:
             self.has_table and len(sides) <= 2 and bool(words.TOKENS.search(name) or words.LABEL.match(name))
         )
         authors = all(side.isdigit() or size == 1 for side, size in zip(shape.sides, sides, strict=True))
-        return Option("{}", (Guess(INDEX if integer else FLOAT, tuple(sides), self.table),), authors)
+        guess = Guess(INDEX if integer else FLOAT, tuple(sides), self.table)
+        return Option("{}", (guess,), authors and (len(sides) < 2 or max(sides) > 1))
