@@ -165,3 +165,10 @@ def test_an_experiment_with_a_tests_name_outranks_the_scripts_of_a_namesake(foun
     other = {"other/model.py": MODEL, "other/train.py": TRAIN.replace("16", "5")}
     files = {f"{name[:5]}{n}{name[5:]}": text for name, text in other.items() for n in range(3)}
     assert found({**files, "digits_test.py": TRAIN})["model"] == "Net(16)"
+
+
+@pytest.mark.parametrize("option", ["-c CONFIG_FILE", "--config <config-file>"])
+def test_a_placeholder_for_a_config_gets_the_one_that_names_the_class(found, option):
+    script = "import json, sys\nfrom model import Net\nnet = Net(json.load(open(sys.argv[2]))['width'])"
+    files = {"conf/a.json": '{"width": 3}', "conf/b.json": '{"width": 19, "kind": "Net"}', "train.py": script}
+    assert found({**files, "README.md": f"python train.py {option}"})["model"] == "Net(19)"

@@ -44,9 +44,19 @@ _PROFILES = re.compile(
     r"^[^#\n]*(profil|summary|complexity|count|flop|\bstat)\w*\(", re.IGNORECASE | re.MULTILINE
 )
 _PLACEHOLDER = re.compile(r"\$?\{[^}]*}|\$\w+|<[^>]*>|\[[^]]*]|\b[A-Z_]{4,}\b|x{3,}")
+_TAKES_CONFIG = re.compile(r"-c|--?(config|cfg)([-_](file|path))?")
 _VARIANT = re.compile(r"--\w*(model|arch|net|name|size|variant)")
 _BY_NAME = re.compile(r"\b(import_module|__import__|locate|instantiate|spec_from_file_location)\(")
 _RUNS = re.compile(r"__main__|parse_args\(|^[\w.]+ *= *[\w.]+\(|^(for|with) ", re.MULTILINE)
+
+
+def _with_config(entry: Entry, config: str) -> Entry:
+    """In the place of a placeholder, as in `--config <file>`."""
+    words = list(entry.words)
+    for at, (option, value) in enumerate(pairwise(entry.words), 1):
+        if config and _TAKES_CONFIG.fullmatch(option) and _PLACEHOLDER.fullmatch(value):
+            words[at] = os.path.relpath(config, entry.folder)
+    return entry._replace(words=words)
 
 
 class Entries:
@@ -159,19 +169,20 @@ class Entries:
         configs = (path for path in (*paths, entry.config) if path in self._configs)
         return self._mentions(" ".join([*given, *map(self._text, configs)]), makers)
 
-    def _undocumented(self, makers: Sequence[str]) -> Iterator[Entry]:
+    def _likeliest_config(self, makers: Sequence[str]) -> str:
+        def unlikely(path: str) -> tuple[bool, bool]:
+            return not self._mentions(self._text(path), makers), bool(
+                _USING.search(self._relative(path).lower())
+            )
+
+        return min(self._configs[:200], key=unlikely, default="")
+
+    def _undocumented(self, config: str) -> Iterator[Entry]:
         own = self._home.path
         scripts = [path for path in self._files if path.endswith(".py") and path not in self._configs]
         scripts = [path for path in scripts if path == own or _RUNS.search(self._text(path))]
         scripts += [own] * is_notebook(own)
         scripts.sort(key=lambda path: (path != own, not self._trains(path)))
-        configs = sorted(
-            self._configs[:200],
-            key=lambda path: (
-                not self._mentions(self._text(path), makers),
-                bool(_USING.search(self._relative(path).lower())),
-            ),
-        )
         for path in scripts[:MAX_SCRIPTS]:
             content = self._text(path)
             is_in_package = os.path.join(os.path.dirname(path), "__init__.py") in self._files
@@ -182,14 +193,14 @@ class Entries:
             usual = MAIN_BLOCK if path == own else OTHER_SCRIPT
             profiles = _PROFILER.search(content) and _PROFILES.search(content)
             rank = DEFAULTS if trains else PROFILING if profiles else usual
-            has_argv = bool(configs) and "sys.argv[1]" in content
+            has_argv = bool(config) and "sys.argv[1]" in content
             folder = (
                 self._home.root
                 if os.path.basename(os.path.dirname(path)) in ("tools", "scripts")
                 else os.path.dirname(path)
             )
-            words = [os.path.relpath(path, folder), *configs[:has_argv]]
-            yield Entry(words, folder, path, rank, configs[0] if configs else "")
+            words = [os.path.relpath(path, folder), *[config] * has_argv]
+            yield Entry(words, folder, path, rank, config)
 
     def _functions(self, makers: Sequence[str]) -> Iterator[Entry]:
         """Those of other files that call the class, and that no model's code is part of."""
@@ -213,7 +224,9 @@ class Entries:
             return []
         makers = self._makers(name)
         is_named = partial(self._is_named, makers=makers)
-        every = [*self._runs, *self._documented, *self._undocumented(makers), *self._functions(makers)]
+        config = self._likeliest_config(makers)
+        documented = (_with_config(entry, config) for entry in self._documented)
+        every = [*self._runs, *documented, *self._undocumented(config), *self._functions(makers)]
         imports = re.compile(rf"import .*\b{re.escape(name)}\b")
 
         def may_build(entry: Entry) -> bool:

@@ -176,6 +176,7 @@ class Job:
             Patch("cv2", "imwrite imshow namedWindow waitKey VideoCapture VideoWriter",
                   returning(self.ABSENT), "The guard does not see its files, windows and cameras"),
             Patch("torch", "save", returning(None), "Nothing is saved"),
+            Patch("matplotlib.figure", "Figure.savefig", returning(None), "Likewise, and drawing is slow"),
             *self.samples.patches(),
             *self.sizes.patches(),
         ]
