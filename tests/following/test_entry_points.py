@@ -168,7 +168,7 @@ def test_an_experiment_with_a_tests_name_outranks_the_scripts_of_a_namesake(foun
 
 
 @pytest.mark.parametrize("option", ["-c CONFIG_FILE", "--config <config-file>"])
-def test_a_placeholder_for_a_config_gets_the_one_that_names_the_class(found, option):
+def test_a_placeholder_for_a_config_gets_one_for_training(found, option):
     script = "import json, sys\nfrom model import Net\nnet = Net(json.load(open(sys.argv[2]))['width'])"
-    files = {"conf/a.json": '{"width": 3}', "conf/b.json": '{"width": 19, "kind": "Net"}', "train.py": script}
+    files = {"conf/a_debug.json": '{"width": 3}', "conf/b.json": '{"width": 19}', "train.py": script}
     assert found({**files, "README.md": f"python train.py {option}"})["model"] == "Net(19)"

@@ -249,3 +249,16 @@ def test_a_docstrings_length_is_the_scripts(found):
     model = model.replace("x):", 'x):\n        """x: (N, C_in, L_in)"""')
     own = found({"train.py": "from model import Net\nseq_length = 784\nnet = Net(1, 5)"}, model)
     assert (own["shape"], own["origin"]) == ([1, 1, 784], "guessed")
+
+
+def test_a_latent_has_the_size_that_its_model_names(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, dim_z=120):
+            super().__init__()
+            self.first = nn.Linear(dim_z // 6, 8)
+
+        def forward(self, z):
+            return sum(map(self.first, z.split(20, -1)))
+    """
+    assert found({}, model)["shape"] == [1, 120]

@@ -170,10 +170,12 @@ class Entries:
         return self._mentions(" ".join([*given, *map(self._text, configs)]), makers)
 
     def _likeliest_config(self, makers: Sequence[str]) -> str:
-        def unlikely(path: str) -> tuple[bool, bool]:
-            return not self._mentions(self._text(path), makers), bool(
-                _USING.search(self._relative(path).lower())
+        def unlikely(path: str) -> tuple[bool, ...]:
+            is_code = (
+                path.endswith(".py") and os.path.join(os.path.dirname(path), "__init__.py") in self._files
             )
+            is_for_use = bool(_USING.search(self._relative(path).lower()))
+            return is_code, not self._mentions(self._text(path), makers), is_for_use
 
         return min(self._configs[:200], key=unlikely, default="")
 
@@ -225,7 +227,8 @@ class Entries:
         makers = self._makers(name)
         is_named = partial(self._is_named, makers=makers)
         config = self._likeliest_config(makers)
-        documented = (_with_config(entry, config) for entry in self._documented)
+        documented = [_with_config(entry, config) for entry in self._documented]
+        documented.sort(key=lambda entry: entry not in self._documented)
         every = [*self._runs, *documented, *self._undocumented(config), *self._functions(makers)]
         imports = re.compile(rf"import .*\b{re.escape(name)}\b")
 

@@ -19,6 +19,8 @@ LENGTH = re.compile(
 
 SERIES = re.compile(r"^(enc_in|c_in|in(put)?_(channels|chans)|n(um)?_?(vars|variables|features|series))$")
 
+LATENT = re.compile(r"latent|^n?z$|z_?dim|dim_z|noise|code_?(dim|size)")
+
 SKELETON = {
     "j": re.compile(r"^(n|num)_?(joints?|point|nodes?)(_in)?$"),
     "m": re.compile(r"^(n|num)_?persons?$"),
@@ -50,7 +52,7 @@ _SIZES = [
         r"^(n|num|img|image|input|in)_?(colou?rs|bands)$|^(nc|input_nc|output_nc|in_chans|n_channels|channels?_img|img_ch\w*)$",
         3,
     ),
-    (r"latent|^n?z$|z_?dim|noise|code_?(dim|size)", 128),
+    (LATENT.pattern, 128),
     (r"(^|_)(ff|ffn|mlp|inner|intermediate|feedforward)($|_)|d_?ff", 4 * USUAL_WIDTH),
     (r"mels?$", 80),
     (r"sampl(e|ing)_rate|^sr$", 16000),

@@ -23,7 +23,7 @@ from floplens.source.launches import DEFAULTS, DOCUMENTED, USERS_RUN, Entry
 from floplens.worker.dryrun import launchers, patches, surroundings
 from floplens.worker.dryrun.progress import Finished
 from floplens.worker.follow import arguments, tolerance
-from floplens.worker.follow.models import Models
+from floplens.worker.follow.models import TIMMS_FACTORY, Models
 from floplens.worker.follow.samples import Samples
 from floplens.worker.guess.sizes import Sizes
 from floplens.worker.load.libraries import LastResort
@@ -167,7 +167,7 @@ class Job:
             Patch("argparse", "ArgumentParser.error", returning(None), "Or some that are gone"),
             Patch("yaml", "load", lambda original, stream, Loader=None:
                   original(stream, Loader or import_module("yaml").FullLoader), "It once needed no loader"),
-            Patch("timm.models._factory", "model_entrypoint", arguments.without_newer_ones,
+            Patch(TIMMS_FACTORY, "model_entrypoint", arguments.without_newer_ones,
                   "A factory written for an older timm lacks those that it now passes"),
             Patch("multiprocessing.process", "BaseProcess.start", self._start_process,
                   "It may be the one that trains"),

@@ -28,6 +28,8 @@ from floplens.worker.follow.tolerance import ABSENT, Absent
 from floplens.worker.follow.values import values_in
 from floplens.worker.guess.preparing import AMP
 
+TIMMS_FACTORY = "timm.models._factory timm.models.factory"
+"""Its module, from version 0.8 and before."""
 MOST_SOURCES = 3
 FEWEST_WORDS = 20
 """A vocabulary that is smaller was made from no data."""
@@ -73,7 +75,7 @@ def _layers_of(layer: nn.Module) -> list[nn.Module]:
 
 def _without_timms(start: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """An older timm took some arguments for itself, which today's hands on to a class that has none such."""
-    if not any(frame.f_globals.get("__name__") == "timm.models._factory" for frame in _frames()):
+    if not any(frame.f_globals.get("__name__") in TIMMS_FACTORY.split() for frame in _frames()):
         return kwargs
     taken = inspect.getfullargspec(start)
     return {

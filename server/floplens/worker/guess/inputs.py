@@ -85,7 +85,9 @@ def _by_name(name: str, facts: Facts, annotation: str, first: bool) -> list[Opti
     if re.search("im(g|age)|pixel", name) and "emb" not in name:
         return facts.of_kind("2d", next((size for kind, size in facts.first if kind == "2d"), 3))
     if re.search("emb|cond|context|style|latent|noise|^z$", name):
-        return facts.of_kind("features", facts.width)
+        named = (size for key, size in facts.named.items() if words.LATENT.search(key) and type(size) is int)
+        latent = [one(FLOAT, 1, size) for size in named if words.LATENT.search(name) and size > 1]
+        return latent[:1] + facts.of_kind("features", facts.width)
     return [Option(text) for text in words.others_for(name) if text in ("False", "True", "0.5", "'cpu'")]
 
 
