@@ -172,3 +172,14 @@ def test_a_placeholder_for_a_config_gets_one_for_training(found, option):
     script = "import json, sys\nfrom model import Net\nnet = Net(json.load(open(sys.argv[2]))['width'])"
     files = {"conf/a_debug.json": '{"width": 3}', "conf/b.json": '{"width": 19}', "train.py": script}
     assert found({**files, "README.md": f"python train.py {option}"})["model"] == "Net(19)"
+
+
+def test_a_main_block_that_only_tries_backward_is_a_smoke_test(found):
+    smoke = SMOKE.replace("8, 8))", "8, 8)).sum().backward()")
+    assert found({"train.py": TRAIN}, MODEL + smoke)["model"] == "Net(16)"
+
+
+def test_a_default_config_that_is_not_there_gives_way_to_the_projects(found):
+    script = TRAIN.replace('"--data", required=True', '"--config", default="config.json"')
+    script = "import json\n" + script.replace("args.width", "json.load(open(args.config))['width']")
+    assert found({"train.py": script, "configs/large.json": '{"width": 19}'})["model"] == "Net(19)"

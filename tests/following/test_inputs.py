@@ -262,3 +262,17 @@ def test_a_latent_has_the_size_that_its_model_names(found):
             return sum(map(self.first, z.split(20, -1)))
     """
     assert found({}, model)["shape"] == [1, 120]
+
+
+def test_a_clip_is_as_long_as_neither_its_joints_nor_a_layers_window(found):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, num_point=25, num_person=2, window_size=3):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(num_person * num_point * 3)
+
+        def forward(self, x):
+            N, C, T, V, M = x.size()
+            return self.norm(x.permute(0, 4, 3, 1, 2).reshape(N, M * V * C, T))
+    """
+    assert found({}, model)["shape"] == [1, 3, 128, 25, 2]

@@ -191,7 +191,7 @@ class Entries:
             is_smoke_test = is_in_package and "def forward(" in content and "parse_args(" not in content
             if not _RUNS.search(content) or (is_smoke_test and path != own):
                 continue
-            trains = self._trains(path) and bool(re.search(r"\.(backward|fit)\(", content) or path != own)
+            trains = self._trains(path) and bool(re.search(r"\.(step|fit)\(", content) or path != own)
             usual = MAIN_BLOCK if path == own else OTHER_SCRIPT
             profiles = _PROFILER.search(content) and _PROFILES.search(content)
             rank = DEFAULTS if trains else PROFILING if profiles else usual

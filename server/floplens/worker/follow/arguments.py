@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import re
 import sys
 from contextlib import suppress
@@ -22,14 +23,26 @@ def value_or_default(original: Any, parser: Any, action: argparse.Action, words:
 
 
 def parsed(config: str, original: Any, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
-    """What is required and not given is the first of its choices, or the project's config, or absent."""
+    """What is required and not given is the first of its choices, or the project's config, or absent.
+
+    The project's config also takes the place of a default one that is not there.
+    """
     required = [action for action in parser._actions if action.required]
     for each in (*required, *parser._mutually_exclusive_groups):
         vars(each)["required"] = False
     namespace, rest = original(parser, *args, **kwargs)
     for action in parser._actions:
         is_config = config and _CONFIG.search(action.dest) and action.nargs is None
-        if getattr(namespace, action.dest, True) is None and (
+        value = getattr(namespace, action.dest, True)
+        is_default = isinstance(value, str) and value == action.default
+        if (
+            is_config
+            and is_default
+            and str(value).endswith(Path(config).suffix)
+            and not os.path.exists(value)
+        ):
+            setattr(namespace, action.dest, config)
+        elif value is None and (
             action in required or (action.dest in ("config", "cfg") and not action.choices)
         ):
             first = next(iter(action.choices)) if action.choices else config if is_config else ABSENT

@@ -174,13 +174,14 @@ class Facts:
         """Of a clip of poses, or of a series on a graph. It is 0 if nothing names it."""
         pattern = words.SKELETON[letter]
         named = (value for name, value in self.named.items() if pattern.match(name) and type(value) is int)
-        # A joint has a few coordinates. More channels are those of a layer further in.
-        return next((value for value in named if letter != "c" or value < 10), 0)
+        # A joint has a few coordinates, and a clip many frames. Other sizes are those of a layer further in.
+        return next((value for value in named if {"c": value < 10, "t": value > 5}.get(letter, True)), 0)
 
     def poses(self, axes: Sequence[str]) -> list[Option]:
         """For an argument whose axes are named as in `N, C, T, V, M = x.shape`."""
         letters = [{"v": "j", "f": "t"}.get(axis, axis) for axis in axes[1:]]
-        sizes = {"t": self.length, "c": 3 if "m" in letters else 2, "m": 1}
+        frames = words.USUAL_LENGTH if self.length == self._size_of_axis("j") else self.length
+        sizes = {"t": frames, "c": 3 if "m" in letters else 2, "m": 1}
         sizes |= {letter: size for letter in words.SKELETON if (size := self._size_of_axis(letter))}
         is_known = "j" in letters and sizes.keys() >= set(letters)
         return [one(FLOAT, 1, *(sizes[letter] for letter in letters))] if is_known else []
