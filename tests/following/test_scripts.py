@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from following.projects import MODEL, README, TRAIN
+from following.projects import MODEL, README, SMOKE, TRAIN
 
 
 @pytest.mark.parametrize(
@@ -248,3 +248,11 @@ def test_an_endless_sampler_without_data_is_cut_short(session, write):
     write(sampler + TRAIN.replace("net(torch", "list(Endless())\nnet(torch"), "train.py")
     (own,) = session.profile(write(MODEL), timeout_s=20).to_dict()["models"]
     assert (own["scenario"]["input_shapes"], own["assumptions"]) == ([[2, 3, 40, 40]], [])
+
+
+def test_a_model_that_stands_in_for_the_scripts_says_why(session, write):
+    write(TRAIN, "train.py")
+    model = MODEL.replace("super()", "assert width < 8, 'too wide'; super()")
+    (own,) = session.profile(write(model + SMOKE)).to_dict()["models"]
+    assert (own["scenario"]["model"], own["scenario"]["guessed"]) == ("Net(4)", ["variant"])
+    assert ["too wide" in each["message"] for each in own["assumptions"]] == [True]

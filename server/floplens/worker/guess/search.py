@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from torch import nn
 
@@ -21,6 +22,7 @@ from floplens.worker.guess.project_texts import ProjectTexts
 from floplens.worker.guess.toys import is_far_smaller, is_in_main_block
 from floplens.worker.guess.trial import Found, Trials
 from floplens.worker.guess.variants import variants
+from floplens.worker.scenario.failures import plain_message
 from floplens.worker.scenario.step import Step
 from floplens.worker.tracing.simulation import NeedsValues
 
@@ -39,6 +41,10 @@ def _only_wraps(step: Step, name: str) -> bool:
     if inner is None or inner.inputs[:1] != calls[0].inputs[:1]:
         return False
     return len([*modules[inner.layer].parameters()]) == len([*step.subject.model.parameters()])
+
+
+def _doubted(scenario: Scenario, why: Source) -> Scenario:
+    return scenario._replace(origin=GUESSED, ours=["variant", *scenario.ours], notes=[why, *scenario.notes])
 
 
 class Search:
@@ -220,10 +226,7 @@ class Search:
             use.rank >= IN_TESTS and bool(use.sources),
         )
         scenario = found.scenario._replace(sources=sources, is_from_a_test=is_tests)
-        if use.doubt:
-            ours, notes = ["variant", *scenario.ours], [use.doubt, *scenario.notes]
-            scenario = scenario._replace(origin=GUESSED, ours=ours, notes=notes)
-        return found._replace(scenario=scenario)
+        return found._replace(scenario=_doubted(scenario, use.doubt) if use.doubt else scenario)
 
     def _attempt(self, scenario: Scenario, use: Use) -> Found:
         """Builds it, guessing the arguments that are missing, and looks for its input."""
@@ -314,7 +317,7 @@ class Search:
 
     def for_class(self, name: str) -> Found:
         self._began, self.trials.was_hurried = self.trials.spent, False
-        found = self._for_class(name)
+        found = self._beside_the_scripts(name, self._for_class(name))
         notes = [self.following.notes[name]] if self.following and name in self.following.notes else []
         if self.texts.limit and not found.scenario.sources:
             words = f"The search for the author's calls stopped at its limit of {self.texts.limit}."
@@ -323,6 +326,17 @@ class Search:
             notes.append("The search for a scenario ran out of time. The setting `timeout` gives it more.")
         own = [*found.scenario.notes, *(Source("", 0, note) for note in notes)]
         return found._replace(scenario=found.scenario._replace(notes=own)) if notes else found
+
+    def _beside_the_scripts(self, name: str, found: Found) -> Found:
+        """Says so if it only stands in for the model of the project's script."""
+        uses = self._followed(name, DOCUMENTED) if found.error is None and found.anchor is None else []
+        tries = (self._attempt(Scenario(use.model, origin=FOUND), use) for use in uses)
+        errors = list(filter(None, takewhile(bool, (each.error for each in tries))))
+        if not uses or len(errors) < len(uses):
+            return found
+        reason = plain_message(errors[0]).partition("\n")[0]
+        words = f"These figures may be of another variant, since the script's own model fails: {reason}"
+        return found._replace(scenario=_doubted(found.scenario, uses[0].sources[0]._replace(text=words)))
 
     def _for_class(self, name: str) -> Found:
         uses = [] if "<" in name else self._uses(name)
