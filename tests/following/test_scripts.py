@@ -256,3 +256,17 @@ def test_a_model_that_stands_in_for_the_scripts_says_why(session, write):
     (own,) = session.profile(write(model + SMOKE)).to_dict()["models"]
     assert (own["scenario"]["model"], own["scenario"]["guessed"]) == ("Net(4)", ["variant"])
     assert ["too wide" in each["message"] for each in own["assumptions"]] == [True]
+
+
+def test_no_guess_gets_past_an_error_by_leaving_the_layers_out(session, write):
+    model = """
+    class Net(nn.Module):
+        def __init__(self, n_flows):
+            super().__init__()
+            self.flows = nn.Sequential(*(nn.Linear(4, 4).gone() for _ in range(n_flows)))
+
+        def forward(self, x):
+            return self.flows(x)
+    """
+    (own,) = session.profile(write(model)).to_dict()["models"]
+    assert "gone" in own["error"]["message"]

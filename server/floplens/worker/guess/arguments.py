@@ -147,7 +147,6 @@ class Call:
             (path[-1], value)
             for path, value in chosen.items()
             if re.fullmatch(r"[\d\s,()\[\]]+|nn\.(Identity|Linear)\(.*", value)
-            or (value in ("False", "None") and vocabulary.size_for(path[-1]) and self.choice[path])
         )
         return [name for name, value in sizes if value not in self.hints.values(name, self.parameters)]
 
@@ -280,7 +279,8 @@ class Call:
         if size is not None:
             options += [str(size), *lists[:1], *(str(other) for other in (64, 8, 2, 1) if other != size)]
         options += ["0.1", "1.0"] * ("float" in annotation) + ["None"] * usage.tested
-        return options + _LAST_RESORTS
+        # As a count, False would get past an error by leaving the layers out.
+        return options + [each for each in _LAST_RESORTS if each != "False" or size is None]
 
     @staticmethod
     def _lists(name: str, size: int, usage: Usage) -> list[str]:
