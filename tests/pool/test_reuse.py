@@ -1,6 +1,7 @@
 """Without fork a worker counts again, but only if nothing of the last count is left in it."""
 
 import shutil
+import sys
 import textwrap
 import threading
 import time
@@ -10,6 +11,7 @@ import pytest
 
 import floplens
 from floplens.config.options import Options
+from floplens.pool import workers
 from floplens.pool.counts import Cancelled, Count
 from floplens.source import text
 from floplens.source.outline import outline
@@ -194,3 +196,19 @@ def test_a_cancelled_count_stops_at_the_next_layer_or_is_killed(unforked, write,
     with pytest.raises(Cancelled):
         count.run(pool)
     assert (worker_of(unforked, write(source())) == before) == is_kept
+
+
+def test_a_spare_waits_for_a_pause_unless_it_is_needed(monkeypatch):
+    monkeypatch.setenv("FLOPLENS_FORK", "0")
+    monkeypatch.setattr(workers, "PAUSE_BEFORE_A_SPARE_S", 3600)
+    pool = workers.Pool(sys.executable, workers.KEPT)
+    try:
+        counting = pool.take_for_count(guarded=True)
+        time.sleep(0.2)
+        assert pool._starting is counting.worker
+        spare = pool.take()
+        assert spare.pid != counting.worker.pid
+        spare.close()
+        counting.worker.close()
+    finally:
+        pool.close()

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,8 @@ KEPT = "kept"
 """The role of one that makes itself clean after a count. It is for systems that cannot fork."""
 MAX_LEARNED_BYTES = 2**21
 """Of the latest shapes, kept for a worker that starts from nothing."""
+PAUSE_BEFORE_A_SPARE_S = 2.0
+"""A spare takes a core for seconds. While the kept worker serves, that waits for a pause in the typing."""
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class Pool:
         """The part of `_learned` that the warm parent lacks."""
         self._imports: dict[str, None] = {}
         self._imported = 0
+        self._spare_at = 0.0
         self._shut = self._is_stopping = False
         self.packages = installed_packages()
         """As the workers know them."""
@@ -111,6 +115,12 @@ class Pool:
     def _prepare(self) -> Worker:
         if self._forks:
             return self._fork()
+        while (
+            self._spare is None
+            and time.monotonic() < self._spare_at
+            and not (self._shut or self._is_stopping)
+        ):
+            time.sleep(0.02)
         spare, self._spare = self._spare, None
         worker = spare or self._start(self._role)
         worker.send(self._lesson(from_nothing=spare is None))
@@ -147,7 +157,8 @@ class Pool:
             if self._forks:
                 return self._take()
             self._role = KEPT
-            worker = self._take_kept(guarded) or self._take()
+            pause_s = PAUSE_BEFORE_A_SPARE_S if self._kept is None else 0.0
+            worker = self._take_kept(guarded) or self._take(pause_s)
             return Loan(worker, guarded) if worker.role == KEPT else worker
 
     def _take_kept(self, guarded: bool) -> Worker | None:
@@ -173,7 +184,8 @@ class Pool:
                 self._learned.clear()
                 self.followed.clear()
 
-    def _take(self) -> Worker:
+    def _take(self, pause_s: float = 0.0) -> Worker:
+        self._spare_at = 0.0
         for last_try in (False, True):
             self.warm()
             ready, self._next = self._next, None
@@ -185,7 +197,8 @@ class Pool:
                 if last_try or self._shut:
                     raise
         if not self._forks and self._role != DYNAMO:
-            self.warm()  # a spare takes seconds to start
+            self._spare_at = time.monotonic() + pause_s
+            self.warm()
         return worker
 
     def retire(self, worker: Worker, learned: str, imports: Sequence[str]) -> None:
@@ -195,6 +208,8 @@ class Pool:
             worker.close()
         with self._lock:
             is_news = not self._imports.keys() >= set(imports)
+            is_served = isinstance(worker, Loan) and self._kept is not None and not is_news
+            self._spare_at = time.monotonic() + PAUSE_BEFORE_A_SPARE_S * is_served
             if learned:
                 self._learned.append(learned)
                 self._untold.append(learned)
