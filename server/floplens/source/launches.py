@@ -135,8 +135,9 @@ def _unwrapped(line: str, folder: str) -> list[str]:
     """If it starts a shell script, the lines of that, with its arguments."""
     if shell := _SHELL_SCRIPT.fullmatch(line):
         path = os.path.join(folder, shell["folder"] or "", shell["path"])
-        with suppress(ValueError, OSError):
-            inner = _commands(path, os.stat(path).st_mtime_ns, tuple(commands.split(shell["arguments"])))
+        with suppress(ValueError):
+            given = tuple(commands.split(shell["arguments"]))
+            inner = _commands(path, os.stat(path).st_mtime_ns, given) if os.path.isfile(path) else []
             return [(shell[1] or "") + ways[-1] for _, ways in inner]
     return [line]
 

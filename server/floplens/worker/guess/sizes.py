@@ -84,7 +84,8 @@ class Sizes:
 
     def _of_steps(self, transforms: Sequence[Any]) -> None:
         """The last that crops or resizes decides."""
-        own = [dict(_fields(vars(step))) for step in transforms if _RESIZES.search(type(step).__name__)]
+        steps = (step for step in transforms if _RESIZES.search(type(step).__name__))
+        own = [dict(_fields(getattr(step, "__dict__", {}))) for step in steps]
         named = (_sides(value) for fields in own for name, value in fields.items() if _SIZE.search(name))
         sizes = [*filter(None, named), *(sides for fields in own for sides in _pairs(fields))]
         self._offer("image_size", _TRANSFORM, sizes[-1] if sizes else [])
