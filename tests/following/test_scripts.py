@@ -198,23 +198,23 @@ def test_what_a_script_does_to_its_model_has_the_commands_values(found, setting)
     assert own["params"] == (3 + 1) * 32 + (32 + 1) * 7
 
 
-def test_a_factory_for_an_older_timm_is_followed(found):
+@pytest.mark.parametrize(
+    ("takes", "passes", "obsolete", "built"),
+    [
+        ("classes=3", "classes", "", "Net(9, 5)"),
+        ("**kwargs", "**kwargs", ", bn_tf=False", "Net(9, classes=5)"),
+    ],
+)
+def test_a_factory_for_an_older_timm_is_followed(found, takes, passes, obsolete, built):
     model = MODEL + "from timm.models import register_model\n@register_model\n"
-    model += "def own_net(pretrained=False, classes=3):\n    return Net(9, classes)"
-    script = "import timm, model\nnet = timm.create_model('own_net', classes=5)"
-    assert found({"train.py": script}, model)["model"] == "Net(9, 5)"
+    model += f"def own_net(pretrained=False, {takes}):\n    return Net(9, {passes})"
+    script = f"import timm, model\nnet = timm.create_model('own_net', classes=5{obsolete})"
+    assert found({"train.py": script}, model)["model"] == built
 
 
 def test_a_model_outlives_a_missing_package_that_would_wrap_it(found):
     wrapping = "from absent import amp\nnet, optimizer = amp.initialize(net, None)\nnet(torch"
     assert found({"train.py": TRAIN.replace("net(torch", wrapping)})["shape"] == [2, 3, 40, 40]
-
-
-def test_a_class_does_without_the_arguments_that_an_older_timm_kept(found):
-    model = MODEL + "from timm.models import register_model\n@register_model\n"
-    model += "def own_net(pretrained=False, **kwargs):\n    return Net(9, **kwargs)"
-    script = "import timm, model\nnet = timm.create_model('own_net', classes=5, bn_tf=False)"
-    assert found({"train.py": script}, model)["model"] == "Net(9, classes=5)"
 
 
 def test_a_data_set_that_refuses_to_be_empty_still_gives_its_classes(found):

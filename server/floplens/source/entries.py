@@ -227,8 +227,8 @@ class Entries:
         makers = self._makers(name)
         is_named = partial(self._is_named, makers=makers)
         config = self._likeliest_config(makers)
-        documented = [_with_config(entry, config) for entry in self._documented]
-        documented.sort(key=lambda entry: entry not in self._documented)
+        pairs = ((entry, _with_config(entry, config)) for entry in self._documented)
+        documented = [filled for _, filled in sorted(pairs, key=lambda pair: pair[0] != pair[1])]
         every = [*self._runs, *documented, *self._undocumented(config), *self._functions(makers)]
         imports = re.compile(rf"import .*\b{re.escape(name)}\b")
 
@@ -256,9 +256,7 @@ class Entries:
         likely = list(filter(may_build, ranked))
         if any(entry.rank <= DEFAULTS for entry in likely):
             return likely
-        return [
-            entry for entry in ranked if entry in likely or (entry.rank <= DEFAULTS and may_look_up(entry))
-        ]
+        return [each for each in ranked if each in likely or (each.rank <= DEFAULTS and may_look_up(each))]
 
     def _with_other_configs(self, entry: Entry) -> Iterator[tuple[str, Entry]]:
         """By their names, for an entry that reads one. They are those that lie beside it."""

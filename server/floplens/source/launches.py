@@ -120,10 +120,15 @@ def _commands(file: str, modified: int, arguments: tuple[str, ...]) -> list[tupl
     return found
 
 
+@lru_cache(maxsize=4096)
+def _parsed(line: str) -> commands.Command:
+    return commands.parse(commands.split(line))
+
+
 def _started(line: str, folder: str) -> list[tuple[commands.Command, str]]:
     """The command with its script, if that is there."""
     with suppress(ValueError):
-        command = commands.parse(commands.split(line))
+        command = _parsed(line)
         named = command.script.replace(".", os.sep) if command.is_module else command.script
         endings = (".py", f"{os.sep}__main__.py") if command.is_module else ("",)
         paths = (os.path.join(folder, command.folder, named + ending) for ending in endings)

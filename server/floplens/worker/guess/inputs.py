@@ -180,9 +180,10 @@ def arguments_for(model: nn.Module, method: str, facts: Facts) -> list[Argument]
     owner = ast.unparse(source[1]) if source and source[1] and method.endswith("_step") else ""
     classifies = bool(re.search("cross_?entropy|nll", owner, re.IGNORECASE))
     tensors = facts.tensors()
+    if not parameters:
+        return []
     if not named:
-        count = max((usage_of(function, each.name).items for each in parameters[:1]), default=0)
-        return [Argument("input", False, tensors)] * max(count, 1) if parameters else []
+        return [Argument("input", False, tensors)] * max(usage_of(function, parameters[0].name).items, 1)
     feeding = (path for parameter in named for path in usage_of(function, parameter.name).fed_to[:1])
     if any(option.tensors[0].kind == INDEX for path in feeding for option in facts.for_layer(path)):
         # It is plain to see which argument holds the indices, so the others do not.

@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import takewhile
 
 from torch import nn
 
@@ -330,9 +329,12 @@ class Search:
     def _beside_the_scripts(self, name: str, found: Found) -> Found:
         """Says so if it only stands in for the model of the project's script."""
         uses = self._followed(name, DOCUMENTED) if found.error is None and found.anchor is None else []
-        tries = (self._attempt(Scenario(use.model, origin=FOUND), use) for use in uses)
-        errors = list(filter(None, takewhile(bool, (each.error for each in tries))))
-        if not uses or len(errors) < len(uses):
+        errors = []
+        for use in uses:
+            if (error := self._attempt(Scenario(use.model, origin=FOUND), use).error) is None:
+                return found
+            errors.append(error)
+        if not errors:
             return found
         reason = plain_message(errors[0]).partition("\n")[0]
         words = f"These figures may be of another variant, since the script's own model fails: {reason}"
