@@ -133,6 +133,7 @@ def test_a_profiler_that_is_only_imported_does_not_put_a_smoke_test_first(found)
 @pytest.mark.parametrize(
     "files",
     [
+        {"README.md": 'cd "src" && python train.py --width 32'},
         {"go.sh": "W=32 && \\\nmkdir -p out && \\\npython src/train.py --width ${W}; echo done"},
         {"README.md": "cd project\ncd src\npython train.py --width 32", "train.py": "print('another')"},
         {

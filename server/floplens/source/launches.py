@@ -32,7 +32,7 @@ _OTHER_ARGUMENTS = re.compile(r"""["']?\$(?:[@*]|\{[@*](?::(\d+))?})["']?""")
 _LOOP = re.compile(r"""^\s*for\s+(\w+)\s+in\s+("[^"]*"|'[^']*'|[^\s;]+)""")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)")
 _IN_A_CHAIN = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")
-_CHANGE_OF_FOLDER = re.compile(r"cd +[\w./-]+")
+_CHANGE_OF_FOLDER = re.compile(r"""cd +("[^"]*"|'[^']*'|\S+)""")
 _SHELLS_PART = re.compile(r"""\s+([12&]?>>?\s*\S+|\|.*|&\s*$|#.*)""")
 
 
